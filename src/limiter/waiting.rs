@@ -1,0 +1,144 @@
+//! Waiting for room instead of being refused.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex as Turn, Notify};
+
+use super::Limiter;
+use crate::store::{Pending, Receipt, Reply};
+use crate::{Decision, Error, ErrorKind, Key};
+
+impl Limiter {
+    /// Waits until `cost` units are admitted, for pacing calls to someone else's API.
+    ///
+    /// Waiters on one key are served in the order they came. Dropping the future charges nothing.
+    /// It needs a Tokio runtime with timers.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), tower_sliding_window::Error> {
+    /// use tower_sliding_window::{Limiter, Quota};
+    ///
+    /// let upstream = Limiter::new(Quota::per_second(2));
+    /// let start = tokio::time::Instant::now();
+    /// for _ in 0..5 {
+    ///     upstream.acquire("geocoder", 1).await?;
+    /// }
+    /// assert_eq!(start.elapsed().as_secs(), 2);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::NeverFits`] if the cost is above a limit, or whatever the store fails with.
+    pub async fn acquire(&self, key: impl Into<Key>, cost: u64) -> Result<Decision, Error> {
+        let key = key.into();
+        let never_fits = || {
+            let message = format!("a cost of {cost} can never fit in {}", self.quota());
+            Error::new(ErrorKind::NeverFits, message)
+        };
+        if !self.quota().windows().iter().all(|window| window.fits(0, cost)) {
+            return Err(never_fits());
+        }
+        // Only the first in line asks, so a freed unit wakes one task and not all of them.
+        let place = self.0.waiters.join(key);
+        let _turn = place.line.lock().await;
+        loop {
+            let changed = self.0.waiters.changed.notified();
+            let answer = match self.ask(key, &self.quota(), cost) {
+                Reply::Ready(answer) => answer,
+                Reply::Later(answer) => {
+                    InFlight { limiter: self, key, cost, answer: Some(answer) }.finish().await
+                }
+            };
+            if let Ok((refusal, _)) = &answer
+                && !refusal.is_allowed()
+            {
+                let wait = refusal.retry_after().ok_or_else(never_fits)?;
+                let _woken_or_due = tokio::time::timeout(wait, changed).await;
+                continue;
+            }
+            self.observe(&answer, false);
+            return answer.map(|(decision, _)| decision);
+        }
+    }
+}
+
+/// One line for each key that has waiters, with the number in it.
+type Lines = HashMap<Key, (Arc<Turn<()>>, usize)>;
+
+#[derive(Default)]
+pub(super) struct Waiters {
+    lines: Mutex<Lines>,
+    changed: Notify,
+}
+
+impl Waiters {
+    /// Has waiters ask again, because room may have come early.
+    pub(super) fn wake(&self) {
+        self.changed.notify_waiters();
+    }
+
+    fn lines(&self) -> MutexGuard<'_, Lines> {
+        self.lines.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn join(&self, key: Key) -> Place<'_> {
+        let mut lines = self.lines();
+        let (line, waiting) = lines.entry(key).or_default();
+        *waiting += 1;
+        Place { waiters: self, key, line: line.clone() }
+    }
+}
+
+struct Place<'a> {
+    waiters: &'a Waiters,
+    key: Key,
+    line: Arc<Turn<()>>,
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let mut lines = self.waiters.lines();
+        match lines.get_mut(&self.key) {
+            Some((_, waiting)) if *waiting > 1 => *waiting -= 1,
+            _ => drop(lines.remove(&self.key)),
+        }
+    }
+}
+
+/// A check that a remote store may already have charged. If it is dropped, a task sees it through
+/// and refunds it.
+struct InFlight<'a> {
+    limiter: &'a Limiter,
+    key: Key,
+    cost: u64,
+    answer: Option<Pending<(Decision, Receipt)>>,
+}
+
+impl InFlight<'_> {
+    async fn finish(mut self) -> Result<(Decision, Receipt), Error> {
+        let answer = self.answer.as_mut().expect("set when it was made").await;
+        self.answer = None;
+        answer
+    }
+}
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        let (Some(answer), Ok(runtime)) = (self.answer.take(), Handle::try_current()) else {
+            return;
+        };
+        let (limiter, key, cost) = (self.limiter.clone(), self.key, self.cost);
+        runtime.spawn(async move {
+            match answer.await? {
+                (decision, receipt) if decision.is_allowed() => {
+                    limiter.give_back(key, receipt, cost).await
+                }
+                _ => Ok(()),
+            }
+        });
+    }
+}

@@ -1,0 +1,242 @@
+mod text;
+mod window;
+
+use std::time::Duration;
+
+pub(crate) use text::Span;
+pub(crate) use window::Nanos;
+pub use window::Window;
+
+use crate::Error;
+
+/// How many units a key may use in any window of a given length.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_sliding_window::Quota;
+///
+/// const LOGINS: Quota = Quota::new(5, Duration::from_secs(900));
+/// const FREE: Quota = Quota::per_second(10).and(Quota::per_day(1_000));
+///
+/// assert_eq!("5/15m".parse(), Ok(LOGINS));
+/// assert_eq!("10 per second; 1_000/day".parse(), Ok(FREE));
+/// assert_eq!(FREE.to_string(), "10/s, 1000/day");
+/// ```
+///
+/// The constructors panic on a value out of range, which in a `const` is a compile error. For
+/// values from configuration, parse text or use [`Quota::try_new`].
+///
+/// # Text
+///
+/// A window is a count, then `/` or `per`, then a length such as `s`, `minute`, `15m` or `1h 30m`.
+/// Windows are separated by `,`, `;` or `and`. `@` gives a window's [resolution](Self::resolution),
+/// as in `1000000/day @ 1m`. Case and spacing are free. The `serde` feature uses the same text.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Quota {
+    /// Shortest first, and no two of one length.
+    windows: [Window; Self::MAX_WINDOWS],
+    count: usize,
+    /// How long the windows need an entry to be kept.
+    reach: Nanos,
+}
+
+/// A `const fn` can neither build nor drop an [`Error`], so it names the flaw instead.
+type Checked = Result<Quota, &'static str>;
+
+impl Quota {
+    /// The largest limit: ten trillion, which Redis's Lua still adds up exactly.
+    pub const MAX_LIMIT: u64 = 10_000_000_000_000;
+    /// The longest window: ten years.
+    pub const MAX_WINDOW: Duration = Duration::from_secs(3_660 * 86_400);
+    /// The most windows in one quota.
+    pub const MAX_WINDOWS: usize = 4;
+
+    /// At most `limit` units in any `window`. A limit of 0 refuses everything.
+    ///
+    /// # Panics
+    ///
+    /// Where [`Quota::try_new`] returns an error.
+    #[track_caller]
+    pub const fn new(limit: u64, window: Duration) -> Self {
+        or_panic(Self::checked_new(limit, window))
+    }
+
+    /// [`Quota::new`] for numbers that are read at run time.
+    ///
+    /// # Errors
+    ///
+    /// If `window` is zero or above [`Quota::MAX_WINDOW`], or `limit` is above
+    /// [`Quota::MAX_LIMIT`].
+    pub fn try_new(limit: u64, window: Duration) -> Result<Self, Error> {
+        Self::checked_new(limit, window).map_err(Error::config)
+    }
+
+    /// At most `limit` units in any second.
+    #[track_caller]
+    pub const fn per_second(limit: u64) -> Self {
+        Self::new(limit, Duration::from_secs(1))
+    }
+
+    /// At most `limit` units in any 60 seconds.
+    #[track_caller]
+    pub const fn per_minute(limit: u64) -> Self {
+        Self::new(limit, Duration::from_secs(60))
+    }
+
+    /// At most `limit` units in any 60 minutes.
+    #[track_caller]
+    pub const fn per_hour(limit: u64) -> Self {
+        Self::new(limit, Duration::from_secs(3_600))
+    }
+
+    /// At most `limit` units in any 24 hours.
+    #[track_caller]
+    pub const fn per_day(limit: u64) -> Self {
+        Self::new(limit, Duration::from_secs(86_400))
+    }
+
+    /// Both quotas at once: a request is charged to every window or to none.
+    ///
+    /// Of two windows with the same length, the lower limit stays.
+    ///
+    /// # Panics
+    ///
+    /// If that makes more than [`Quota::MAX_WINDOWS`] windows.
+    #[must_use]
+    #[track_caller]
+    pub const fn and(self, other: Self) -> Self {
+        or_panic(self.checked_and(other))
+    }
+
+    /// Counter mode: counts per `slot` instead of per request, so that a key's memory follows
+    /// `window / slot` and not its traffic.
+    ///
+    /// No window ever holds more than its limit, and the advertised wait is still enough. The
+    /// price is that a unit comes back up to `slot` late. Short windows beside a long one stay
+    /// exact unless they are longer than `slot`.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_sliding_window::Quota;
+    ///
+    /// let daily = Quota::per_day(1_000_000).resolution(Duration::from_secs(60));
+    /// let quota = Quota::per_second(100).and(daily);
+    /// assert_eq!(quota.to_string(), "100/s, 1000000/day @ 1m");
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If `slot` is zero, or longer than every window.
+    #[must_use]
+    #[track_caller]
+    pub const fn resolution(self, slot: Duration) -> Self {
+        or_panic(self.checked_resolution(slot))
+    }
+
+    /// The windows, shortest first.
+    #[inline]
+    pub const fn windows(&self) -> &[Window] {
+        self.windows.split_at(self.count).0
+    }
+
+    #[inline]
+    pub(crate) const fn longest(&self) -> &Window {
+        &self.windows[self.count - 1]
+    }
+
+    #[inline]
+    pub(crate) const fn reach(&self) -> Nanos {
+        self.reach
+    }
+
+    const fn checked_new(limit: u64, window: Duration) -> Checked {
+        if window.is_zero() {
+            return Err("a quota's window must be longer than zero");
+        }
+        if window.as_nanos() > Self::MAX_WINDOW.as_nanos() {
+            return Err("a quota's window must be at most ten years (3660 days)");
+        }
+        if limit > Self::MAX_LIMIT {
+            return Err("a quota's limit must be at most 10_000_000_000_000");
+        }
+        let length = window.as_nanos() as Nanos;
+        let mut windows = [Window::UNUSED; Self::MAX_WINDOWS];
+        windows[0] = Window { limit, length, slot: 0 };
+        Ok(Self { windows, count: 1, reach: length })
+    }
+
+    const fn checked_and(mut self, other: Self) -> Checked {
+        let mut next = 0;
+        while next < other.count {
+            if !self.insert(other.windows[next]) {
+                return Err("a quota has at most four windows");
+            }
+            next += 1;
+        }
+        Ok(self.with_reach())
+    }
+
+    const fn insert(&mut self, window: Window) -> bool {
+        let mut at = 0;
+        while at < self.count && self.windows[at].length < window.length {
+            at += 1;
+        }
+        if at < self.count && self.windows[at].length == window.length {
+            let held = self.windows[at];
+            if window.limit < held.limit || (window.limit == held.limit && window.slot < held.slot) {
+                self.windows[at] = window;
+            }
+            return true;
+        }
+        if self.count == Self::MAX_WINDOWS {
+            return false;
+        }
+        let mut hole = self.count;
+        while hole > at {
+            self.windows[hole] = self.windows[hole - 1];
+            hole -= 1;
+        }
+        self.windows[at] = window;
+        self.count += 1;
+        true
+    }
+
+    const fn checked_resolution(mut self, slot: Duration) -> Checked {
+        if slot.is_zero() {
+            return Err("a quota's resolution must be longer than zero");
+        }
+        if slot.as_nanos() > self.longest().length as u128 {
+            return Err("a quota's resolution must not be longer than its window");
+        }
+        let slot = slot.as_nanos() as Nanos;
+        let mut at = 0;
+        while at < self.count {
+            if self.windows[at].length > slot || at + 1 == self.count {
+                self.windows[at].slot = slot;
+            }
+            at += 1;
+        }
+        Ok(self.with_reach())
+    }
+
+    const fn with_reach(mut self) -> Self {
+        self.reach = 0;
+        let mut at = 0;
+        while at < self.count {
+            let reach = self.windows[at].length + self.windows[at].slot;
+            if reach > self.reach {
+                self.reach = reach;
+            }
+            at += 1;
+        }
+        self
+    }
+}
+
+#[track_caller]
+const fn or_panic(checked: Checked) -> Quota {
+    match checked {
+        Ok(quota) => quota,
+        Err(flaw) => panic!("{}", flaw),
+    }
+}

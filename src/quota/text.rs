@@ -1,0 +1,151 @@
+//! Quotas as people type them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::{Nanos, Quota};
+use crate::Error;
+
+/// Several times what four windows take when spelled out.
+const MAX_TEXT: usize = 512;
+const SHAPE: &str = "expected a count and a window, such as `100/min`";
+const SECOND: Nanos = 1_000_000_000;
+
+type Flaw = &'static str;
+
+impl FromStr for Quota {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        if text.len() > MAX_TEXT {
+            return Err(Error::config("invalid quota: the text is longer than 512 bytes"));
+        }
+        parse(text).map_err(|flaw| Error::config(format!("invalid quota {text:?}: {flaw}")))
+    }
+}
+
+fn parse(text: &str) -> Result<Quota, Flaw> {
+    let digit_comma_digit = |three: &[u8]| matches!(three, [b'0'..=b'9', b',', b'0'..=b'9']);
+    if text.as_bytes().windows(3).any(digit_comma_digit) {
+        return Err("a comma between digits could mark thousands, decimals or a second window; \
+                    write `1000` or `1_000`");
+    }
+    if text.split(|c: char| !c.is_alphabetic()).any(|word| word == "M") {
+        return Err("`M` could mean minute or month; write `min` or `30d`");
+    }
+    let text = text.replace('\n', ";").to_lowercase();
+    let text = text.split_whitespace().collect::<Vec<_>>().join(" ").replace(" and ", ";");
+    let mut windows = text.split([',', ';']).map(str::trim).filter(|part| !part.is_empty());
+    let first = parse_window(windows.next().ok_or(SHAPE)?)?;
+    windows.try_fold(first, |quota, window| quota.checked_and(parse_window(window)?))
+}
+
+fn parse_window(text: &str) -> Result<Quota, Flaw> {
+    let (count, rest) = ["/", "per", " every ", " in "]
+        .into_iter()
+        .find_map(|separator| text.split_once(separator))
+        .ok_or(SHAPE)?;
+    let (length, slot) = rest.split_once('@').map_or((rest, None), |(l, s)| (l, Some(s)));
+    let quota = Quota::checked_new(parse_count(count)?, parse_length(length)?)?;
+    slot.map_or(Ok(quota), |slot| quota.checked_resolution(parse_length(slot)?))
+}
+
+fn parse_count(text: &str) -> Result<u64, Flaw> {
+    let text = text.trim();
+    let (number, noun) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let digits = number.trim_end().replace('_', "");
+    if digits.contains('.') {
+        return Err("a dot in the count could mark thousands or decimals; write a whole number, \
+                    such as `1000/day` or `3/2s`");
+    }
+    if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err("the count must be a whole number, 0 or more, such as `1000` or `1_000`");
+    }
+    let scale = match noun {
+        "" | "r" | "req" | "reqs" | "request" | "requests" => 1,
+        "k" => 1_000,
+        _ => return Err("the count may be followed only by `k` or `requests`"),
+    };
+    // Digits fail to parse only by overflow, which the range check then names.
+    Ok(digits.parse().unwrap_or(u64::MAX).saturating_mul(scale))
+}
+
+fn parse_length(text: &str) -> Result<Duration, Flaw> {
+    let text = text.trim().replace('_', "");
+    let is_calendar = |unit: &str| unit.starts_with("mo") || unit.starts_with('y');
+    if text.split(|c: char| !c.is_alphabetic()).any(is_calendar) {
+        return Err("months and years vary in length; write days, such as `30d` or `365d`");
+    }
+    // humantime would read `1 5m` as fifteen minutes.
+    if text.as_bytes().windows(3).any(|three| matches!(three, [b'0'..=b'9', b' ', b'0'..=b'9'])) {
+        return Err("two numbers stand side by side in the window; give each a unit");
+    }
+    let implied_one = if text.starts_with(char::is_alphabetic) { "1" } else { "" };
+    match humantime::parse_duration(&format!("{implied_one}{text}")) {
+        Ok(length) => Ok(length),
+        Err(humantime::DurationError::NumberOverflow) => Err("the window is out of range"),
+        Err(_) => Err("the window needs a unit of `ms`, `s`, `min`, `h`, `day` or `week`, \
+                       as in `100/min` or `5/15m`"),
+    }
+}
+
+/// A length in the largest unit that divides it, such as `15m`.
+pub(crate) struct Span(pub(crate) Nanos);
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [(Nanos, &str); 6] = [
+            (86_400 * SECOND, "d"),
+            (3_600 * SECOND, "h"),
+            (60 * SECOND, "m"),
+            (SECOND, "s"),
+            (1_000_000, "ms"),
+            (1_000, "us"),
+        ];
+        let divides = |(size, _): &(Nanos, &str)| self.0.is_multiple_of(*size);
+        let (size, unit) = UNITS.into_iter().find(divides).unwrap_or((1, "ns"));
+        write!(f, "{}{unit}", self.0 / size)
+    }
+}
+
+impl fmt::Display for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, window) in self.windows().iter().enumerate() {
+            let separator = if index == 0 { "" } else { ", " };
+            let span = Span(window.length).to_string();
+            let length = match span.as_str() {
+                "1s" => "s",
+                "1m" => "min",
+                "1h" => "hour",
+                "1d" => "day",
+                other => other,
+            };
+            write!(f, "{separator}{}/{length}", window.limit)?;
+            if !window.is_exact() {
+                write!(f, " @ {}", Span(window.slot))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Quota({self})")
+    }
+}
+
+#[cfg(feature = "serde")]
+impl serde::Serialize for Quota {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+#[cfg(feature = "serde")]
+impl<'de> serde::Deserialize<'de> for Quota {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,66 @@
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
+use sha2::{Digest, Sha256};
+
+use super::Key;
+
+/// A limiter's name.
+#[derive(Clone)]
+pub(crate) struct Name {
+    text: Box<str>,
+    /// 128 secret bits that stand for the name in this process.
+    mask: u128,
+}
+
+impl Name {
+    pub(crate) fn new(text: &str) -> Self {
+        static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let half = |which: u8| u128::from(SECRET.hash_one((which, text)));
+        Self { text: text.into(), mask: half(0) << 64 | half(1) }
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.text
+    }
+}
+
+/// Which log a call to a [`Store`](super::Store) is about: a limiter's name and a key.
+///
+/// The quota is no part of it, so a changed plan keeps its history.
+#[derive(Clone, Copy)]
+pub struct LogId<'a> {
+    pub(crate) name: &'a Name,
+    pub(crate) key: Key,
+}
+
+impl<'a> LogId<'a> {
+    /// The limiter's name, in printable ASCII.
+    pub fn limiter(&self) -> &'a str {
+        self.name.as_str()
+    }
+
+    /// 128 bits of a SHA-256 over the key and the name. They are the same in every process and
+    /// release, so a shared store can file the log under them.
+    pub fn digest(&self) -> u128 {
+        let hash = Sha256::new().chain_update(self.key.0.to_le_bytes()).chain_update(self.limiter());
+        let mut first = [0; 16];
+        first.copy_from_slice(&hash.finalize()[..16]);
+        u128::from_be_bytes(first)
+    }
+
+    /// A stand-in for [`Self::digest`] that costs nothing and holds in this process only.
+    ///
+    /// Within one limiter it compares keys by value. To meet another limiter's key, a client
+    /// would have to guess the difference between two secret masks.
+    #[inline]
+    pub(super) fn in_process(&self) -> u128 {
+        self.key.0 ^ self.name.mask
+    }
+}
+
+impl std::fmt::Debug for LogId<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("LogId").field("limiter", &self.limiter()).finish_non_exhaustive()
+    }
+}

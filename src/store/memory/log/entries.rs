@@ -1,0 +1,179 @@
+//! A log's entries: times in rising order, each with a cost.
+
+use super::{Log, NoRoom, Rare};
+use crate::quota::Nanos;
+use crate::store::memory::ring::Ring;
+
+/// The costs of the newest entries, from the first that did not cost 1. All before it cost 1.
+///
+/// Costs are held as running totals, so the sum over any tail of the log is one subtraction. Only
+/// differences are used, so the totals may wrap.
+#[derive(Default)]
+pub(super) struct Costs {
+    /// For each entry, the total before it.
+    pub(super) before: Ring,
+    total: u64,
+}
+
+/// The first index in `start..end` where `reached` holds, or `end`. Once true, it must stay true.
+///
+/// The answer is usually next to `start`, so this takes doubling steps before it bisects.
+#[inline]
+pub(super) fn search(start: usize, end: usize, reached: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (start, start);
+    while high < end && !reached(high) {
+        low = high + 1;
+        high = end.min(low + (high - start));
+    }
+    while low < high {
+        let middle = low.midpoint(high);
+        if reached(middle) {
+            high = middle;
+        } else {
+            low = middle + 1;
+        }
+    }
+    low
+}
+
+impl Log {
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.times.len()
+    }
+
+    #[inline]
+    fn costs(&self) -> Option<&Costs> {
+        self.rare.as_ref().map(|rare| &rare.costs).filter(|costs| costs.before.len() > 0)
+    }
+
+    /// How many entries come before the first with a stored cost.
+    #[inline]
+    fn plain_len(&self) -> usize {
+        self.len() - self.costs().map_or(0, |costs| costs.before.len())
+    }
+
+    /// The index of the first entry at or after `time`.
+    #[inline]
+    pub(super) fn first_from(&self, time: Nanos) -> usize {
+        search(0, self.len(), |index| self.times.get(index) >= time)
+    }
+
+    /// The summed cost of the entries from `index` on.
+    #[inline]
+    pub(super) fn units_from(&self, index: usize) -> u64 {
+        let plain = self.plain_len();
+        let costed = match self.costs() {
+            Some(costs) if index < self.len() => {
+                costs.total.wrapping_sub(costs.before.get(index.saturating_sub(plain)))
+            }
+            _ => 0,
+        };
+        costed.saturating_add(plain.saturating_sub(index) as u64)
+    }
+
+    pub(super) fn cost_of(&self, entries: std::ops::Range<usize>) -> u64 {
+        self.units_from(entries.start).wrapping_sub(self.units_from(entries.end))
+    }
+
+    /// Appends an entry. A full log doubles, but not past `expected_len`, and only if it `may_grow`
+    /// by that many bytes.
+    #[inline]
+    pub(super) fn push(
+        &mut self,
+        time: Nanos,
+        cost: u64,
+        expected_len: u64,
+        may_grow: &impl Fn(usize) -> bool,
+    ) -> Result<(), NoRoom> {
+        if self.times.is_full() {
+            grow(&mut self.times, expected_len, may_grow)?;
+        }
+        if cost != 1 || self.costs().is_some() {
+            self.push_cost(time, cost, expected_len, may_grow)?;
+        }
+        self.times.push(time);
+        Ok(())
+    }
+
+    fn push_cost(
+        &mut self,
+        now: Nanos,
+        cost: u64,
+        expected_len: u64,
+        may_grow: &dyn Fn(usize) -> bool,
+    ) -> Result<(), NoRoom> {
+        if self.rare.is_none() && !may_grow(size_of::<Rare>()) {
+            return Err(NoRoom);
+        }
+        let costs = &mut self.rare_mut(now).costs;
+        if costs.before.is_full() {
+            grow(&mut costs.before, expected_len, may_grow)?;
+        }
+        costs.before.push(costs.total);
+        costs.total = costs.total.wrapping_add(cost);
+        Ok(())
+    }
+
+    /// Adds `cost` to the newest entry, and moves that entry to `time`.
+    pub(super) fn add_to_newest(
+        &mut self,
+        time: Nanos,
+        cost: u64,
+        may_grow: &dyn Fn(usize) -> bool,
+    ) -> Result<(), NoRoom> {
+        if self.costs().is_none() {
+            self.push_cost(time, 1, 1, may_grow)?;
+        }
+        let costs = &mut self.rare_mut(time).costs;
+        costs.total = costs.total.wrapping_add(cost);
+        self.times.set(self.len() - 1, time);
+        Ok(())
+    }
+
+    /// Drops the oldest `count` entries, in constant time.
+    #[inline]
+    pub(super) fn drop_oldest(&mut self, count: usize) {
+        let costed = count.saturating_sub(self.plain_len());
+        if let Some(rare) = &mut self.rare {
+            rare.holds_from = self.times.get(count - 1) + 1;
+            rare.costs.before.advance(costed);
+        }
+        self.times.advance(count);
+    }
+
+    /// Takes up to `cost` units off the entry at `index`, removes it if that leaves nothing, and
+    /// returns the units taken.
+    pub(super) fn take(&mut self, index: usize, cost: u64) -> u64 {
+        let held = self.cost_of(index..index + 1);
+        let taken = held.min(cost);
+        if let (Some(at), Some(rare)) = (index.checked_sub(self.plain_len()), &mut self.rare) {
+            let Costs { before, total } = &mut rare.costs;
+            for later in at + 1..before.len() {
+                before.set(later, before.get(later).wrapping_sub(taken));
+            }
+            *total = total.wrapping_sub(taken);
+            if taken == held {
+                before.remove(at);
+            }
+        }
+        if taken == held {
+            self.times.remove(index);
+        }
+        taken
+    }
+}
+
+#[cold]
+fn grow(ring: &mut Ring, expected_len: u64, may_grow: &dyn Fn(usize) -> bool) -> Result<(), NoRoom> {
+    // The first allocation fills one cache line.
+    let mut capacity = (2 * ring.len()).clamp(9, Ring::MAX_CAPACITY);
+    if expected_len > ring.len() as u64 {
+        capacity = expected_len.min(capacity as u64) as usize;
+    }
+    if capacity == ring.len() || !may_grow((capacity - ring.len()) * size_of::<u64>()) {
+        return Err(NoRoom);
+    }
+    ring.resize(capacity);
+    Ok(())
+}

@@ -1,0 +1,200 @@
+//! The rule, as pure code. Time is an argument, and never goes back from one call to the next.
+//!
+//! The Lua in `store/redis` follows this step for step, and the model test holds both to it.
+
+mod entries;
+mod slots;
+
+use self::entries::{Costs, search};
+use super::ring::Ring;
+use super::table::{NoRoom, Tenant};
+use crate::decision::Tally;
+use crate::quota::{Nanos, Window};
+use crate::{Decision, Quota, Usage};
+
+/// One key's admissions. With the key, it fills one cache line.
+#[derive(Default)]
+pub(crate) struct Log {
+    times: Ring,
+    /// How long an entry is kept: the reach of the longest quota in recent use.
+    keep: Nanos,
+    rare: Option<Box<Rare>>,
+}
+
+/// What a log needs only with costs, counter mode, a reset or a change of quota.
+#[derive(Default)]
+struct Rare {
+    costs: Costs,
+    /// Admissions before this time are gone. Merged entries have lost the times that would tell.
+    holds_from: Nanos,
+    /// Counts resets, to tell apart admissions on either side of one within a tick of the clock.
+    generation: u64,
+    shorter: Option<Shorter>,
+}
+
+/// A run of checks that all needed less history than the log keeps.
+#[derive(Clone, Copy)]
+struct Shorter {
+    since: Nanos,
+    reach: Nanos,
+}
+
+/// Finds an admission again.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Stamp {
+    pub(crate) time: Nanos,
+    pub(crate) generation: u64,
+}
+
+impl Log {
+    /// Decides, and records the request if it is admitted.
+    #[inline]
+    pub(crate) fn check(
+        &mut self,
+        quota: &Quota,
+        cost: u64,
+        now: Nanos,
+        may_grow: &impl Fn(usize) -> bool,
+    ) -> Result<Decision, NoRoom> {
+        self.age(quota, now);
+        let tallies = quota.windows().iter().map(|window| self.tally(window, cost, now));
+        let decision = Decision::from_tallies(quota, cost, tallies);
+        if decision.is_allowed() {
+            self.record(quota, cost, now, may_grow)?;
+        }
+        Ok(decision)
+    }
+
+    #[inline]
+    fn tally(&self, window: &Window, cost: u64, now: Nanos) -> Tally {
+        let first = self.first_from(window.counts_from(now));
+        let used = self.units_from(first);
+        // The entry whose expiry makes room, which is simply the oldest if there is room already.
+        let awaited = if window.fits(used, cost) {
+            first
+        } else {
+            search(first, self.len(), |index| window.fits(self.units_from(index + 1), cost))
+        };
+        let time = if awaited < self.len() { self.times.get(awaited) } else { now };
+        Tally { used, wait_nanos: window.expiry(time) - now }
+    }
+
+    /// Adds an admission, whether or not it fits. [`Self::age`] comes first.
+    #[inline]
+    pub(crate) fn record(
+        &mut self,
+        quota: &Quota,
+        cost: u64,
+        now: Nanos,
+        may_grow: &impl Fn(usize) -> bool,
+    ) -> Result<(), NoRoom> {
+        let longest = quota.longest();
+        match cost {
+            0 => Ok(()),
+            _ if longest.is_exact() => self.push(now, cost, longest.limit, may_grow),
+            _ => self.record_in_slot(quota, cost, now, may_grow),
+        }
+    }
+
+    /// Drops what has expired, and then keeps the rest for as long as `quota` needs it.
+    #[inline]
+    pub(crate) fn age(&mut self, quota: &Quota, now: Nanos) {
+        self.expire(now);
+        if self.keep != quota.reach() || self.rare.is_some() {
+            self.keep_for(quota.reach(), now);
+        }
+    }
+
+    #[inline]
+    fn kept_from(&self, now: Nanos) -> Nanos {
+        (now + 1).saturating_sub(self.keep)
+    }
+
+    #[inline]
+    fn expire(&mut self, now: Nanos) {
+        let expired = self.first_from(self.kept_from(now));
+        if expired > 0 {
+            self.drop_oldest(expired);
+        }
+    }
+
+    /// A longer reach takes hold at once. A shorter one does so when the longer has gone unused
+    /// for its own length: sooner would let a client shed its history by switching plans, and
+    /// never would let one old check hold a busy key's memory for good.
+    fn keep_for(&mut self, reach: Nanos, now: Nanos) {
+        let fresh = Shorter { since: now, reach };
+        if reach >= self.keep || self.len() == 0 {
+            self.keep = reach;
+            if let Some(rare) = &mut self.rare {
+                rare.shorter = None;
+            }
+            return;
+        }
+        let mut run = self.rare_mut(now).shorter.unwrap_or(fresh);
+        run.reach = run.reach.max(reach);
+        if now - run.since >= self.keep {
+            (self.keep, run) = (run.reach, fresh);
+        }
+        self.rare_mut(now).shorter = (reach < self.keep).then_some(run);
+    }
+
+    fn rare_mut(&mut self, now: Nanos) -> &mut Rare {
+        let holds_from = if self.len() > 0 { self.times.get(0) } else { now };
+        self.rare.get_or_insert_with(|| Box::new(Rare { holds_from, ..Rare::default() }))
+    }
+
+    pub(crate) fn usage(&self, quota: &Quota, now: Nanos) -> Usage {
+        let from = |window: &Window| window.counts_from(now).max(self.kept_from(now));
+        let counts = quota.windows().iter().map(|w| self.units_from(self.first_from(from(w))));
+        Usage::from_counts(quota, counts)
+    }
+
+    /// The stamp of an admission that was just recorded.
+    #[inline]
+    pub(crate) fn stamp(&self, now: Nanos) -> Stamp {
+        Stamp { time: now, generation: self.rare.as_ref().map_or(0, |rare| rare.generation) }
+    }
+
+    pub(crate) fn refund(&mut self, stamp: Stamp, mut cost: u64, now: Nanos) {
+        self.expire(now);
+        let index = self.first_from(stamp.time);
+        let is_held = match &self.rare {
+            Some(rare) => stamp.generation == rare.generation && stamp.time >= rare.holds_from,
+            None => {
+                stamp.generation == 0 && index < self.len() && self.times.get(index) == stamp.time
+            }
+        };
+        // Entries of one time are interchangeable, so the units may be spread over several.
+        while is_held && cost > 0 && index < self.len() {
+            cost -= self.take(index, cost);
+        }
+    }
+
+    pub(crate) fn reset(&mut self, now: Nanos) {
+        let generation = self.stamp(now).generation + 1;
+        *self = Self::default();
+        self.rare_mut(now).generation = generation;
+    }
+}
+
+impl Tenant for Log {
+    #[inline]
+    fn heap_bytes(&self) -> usize {
+        let rare = |rare: &Rare| size_of::<Rare>() + rare.costs.before.heap_bytes();
+        self.times.heap_bytes() + self.rare.as_deref().map_or(0, rare)
+    }
+
+    fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
+        self.expire(now);
+        if self.len() == 0 {
+            // The generation matters until the clock has moved on from the reset.
+            let just_reset = |rare: &Rare| rare.generation > 0 && rare.holds_from >= now;
+            return self.rare.as_deref().is_some_and(just_reset).then_some(now + 1);
+        }
+        self.times.shrink();
+        if let Some(rare) = &mut self.rare {
+            rare.costs.before.shrink();
+        }
+        Some(self.times.get(0) + self.keep)
+    }
+}

@@ -1,0 +1,123 @@
+pub(super) mod log;
+mod ring;
+mod shard;
+pub(super) mod table;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::log::{Log, Stamp};
+use self::table::Table;
+use super::clock::Clock;
+use super::{LogId, Receipt, Reply, Store};
+use crate::{Decision, Quota, Usage};
+
+pub(super) const DEFAULT_MAX_BYTES: usize = 512 << 20;
+
+/// Keeps logs in this process. Decisions are ready at once, and need no runtime.
+///
+/// Clones share their logs, so set a store up before you clone it. Idle keys are dropped a few
+/// shards at a time in the course of other calls; there is no task to start.
+///
+/// ```
+/// use tower_sliding_window::{Limiter, MemoryStore, Quota};
+///
+/// // Two limiters with separate budgets, under one memory cap.
+/// let store = MemoryStore::new().max_bytes(64 << 20);
+/// let reads = Limiter::with_store("reads", Quota::per_second(100), store.clone());
+/// let writes = Limiter::with_store("writes", Quota::per_second(10), store);
+/// ```
+#[derive(Clone)]
+pub struct MemoryStore {
+    table: Arc<Table<Log>>,
+    clock: Clock,
+}
+
+impl MemoryStore {
+    /// An empty store with a cap of 512 MiB, on Tokio's clock.
+    pub fn new() -> Self {
+        Self { table: Arc::new(Table::new(DEFAULT_MAX_BYTES)), clock: Clock::tokio() }
+    }
+
+    /// An empty store like this one, with another memory cap.
+    ///
+    /// At the cap, new keys fail with [`ErrorKind::StoreFull`](crate::ErrorKind::StoreFull) and no
+    /// live log is evicted. Known keys may grow until the store is a fifth past the cap; beyond
+    /// that, an admission that needs more memory fails in the same way.
+    #[must_use]
+    pub fn max_bytes(self, max_bytes: usize) -> Self {
+        Self { table: Arc::new(Table::new(max_bytes)), ..self }
+    }
+
+    /// An empty store like this one, which reads the time since any fixed moment from `clock`.
+    ///
+    /// If the clock steps back, the store's time stands still until it has caught up.
+    ///
+    /// ```
+    /// use std::time::Instant;
+    /// use tower_sliding_window::MemoryStore;
+    ///
+    /// let start = Instant::now();
+    /// let store = MemoryStore::new().clock(move || start.elapsed());
+    /// ```
+    #[must_use]
+    pub fn clock(self, clock: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
+        Self { table: Arc::new(Table::new(self.table.max_bytes())), clock: Clock::custom(clock) }
+    }
+
+    /// How many keys are held, including idle ones that await clean-up.
+    pub fn keys_held(&self) -> usize {
+        self.table.len()
+    }
+
+    /// The heap memory that counts against the cap.
+    pub fn bytes_held(&self) -> usize {
+        self.table.bytes()
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Store for MemoryStore {
+    fn check(&self, id: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
+        let reading = self.clock.now();
+        Reply::Ready(self.table.update(id.in_process(), reading, |log, now| {
+            let mut decision = log.check(quota, cost, now, &|bytes| self.table.may_grow(bytes))?;
+            // The caller waits by the clock, which may be behind the log's time.
+            decision.wait += now - reading;
+            let Stamp { time, generation } = log.stamp(now);
+            Ok((decision, Receipt([time, generation, 0, 0])))
+        }))
+    }
+
+    fn refund(&self, id: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
+        let Receipt([time, generation, ..]) = receipt;
+        let refund = |log: &mut Log, now| log.refund(Stamp { time, generation }, cost, now);
+        self.table.visit(id.in_process(), self.clock.now(), refund);
+        Reply::Ready(Ok(()))
+    }
+
+    fn usage(&self, id: LogId<'_>, quota: &Quota) -> Reply<Usage> {
+        let usage = |log: &mut Log, now| log.usage(quota, now);
+        Reply::Ready(Ok(self.table.visit(id.in_process(), self.clock.now(), usage)))
+    }
+
+    fn reset(&self, id: LogId<'_>) -> Reply<()> {
+        self.table.visit(id.in_process(), self.clock.now(), Log::reset);
+        Reply::Ready(Ok(()))
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore")
+            .field("bytes_held", &self.bytes_held())
+            .field("max_bytes", &self.table.max_bytes())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,98 @@
+/// A queue of numbers whose front lives inline.
+///
+/// A queue of one needs no allocation, and most decisions read only the front, so they stay in the
+/// table's cache line. The owner decides when it grows, which is how the memory cap is kept.
+#[derive(Default)]
+pub(super) struct Ring {
+    front: u64,
+    rest: Box<[u64]>,
+    /// Where the second item is in `rest`.
+    head: u32,
+    len: u32,
+}
+
+impl Ring {
+    pub(super) const MAX_CAPACITY: usize = u32::MAX as usize;
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    #[inline]
+    pub(super) fn capacity(&self) -> usize {
+        self.rest.len() + 1
+    }
+
+    #[inline]
+    pub(super) fn is_full(&self) -> bool {
+        self.len() == self.capacity()
+    }
+
+    #[inline]
+    pub(super) fn heap_bytes(&self) -> usize {
+        size_of_val(&*self.rest)
+    }
+
+    /// Where the item at `index`, which is not the front, is in `rest`.
+    #[inline]
+    fn position(&self, index: usize) -> usize {
+        let position = self.head as usize + index - 1;
+        position.checked_sub(self.rest.len()).unwrap_or(position)
+    }
+
+    #[inline]
+    pub(super) fn get(&self, index: usize) -> u64 {
+        debug_assert!(index < self.len());
+        if index == 0 { self.front } else { self.rest[self.position(index)] }
+    }
+
+    #[inline]
+    pub(super) fn set(&mut self, index: usize, item: u64) {
+        if index == 0 {
+            self.front = item;
+        } else {
+            self.rest[self.position(index)] = item;
+        }
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, item: u64) {
+        debug_assert!(!self.is_full());
+        self.set(self.len(), item);
+        self.len += 1;
+    }
+
+    /// Drops the first `count` items, in constant time.
+    #[inline]
+    pub(super) fn advance(&mut self, count: usize) {
+        if count < self.len() {
+            self.front = self.get(count);
+            self.head = self.position(count + 1) as u32;
+        }
+        self.len -= count as u32;
+    }
+
+    /// Closes the gap from the back, because refunds remove recent items.
+    pub(super) fn remove(&mut self, index: usize) {
+        for later in index + 1..self.len() {
+            self.set(later - 1, self.get(later));
+        }
+        self.len -= 1;
+    }
+
+    pub(super) fn resize(&mut self, capacity: usize) {
+        let mut rest = Vec::with_capacity(capacity - 1);
+        let (wrapped, first) = self.rest.split_at(self.head as usize);
+        rest.extend(first.iter().chain(wrapped).take(self.len().saturating_sub(1)));
+        rest.resize(capacity - 1, 0);
+        (self.rest, self.head) = (rest.into(), 0);
+    }
+
+    /// Gives memory back once three quarters of it stand empty.
+    pub(super) fn shrink(&mut self) {
+        if self.capacity() > 4 * self.len().max(2) {
+            self.resize(2 * self.len().max(1));
+        }
+    }
+}

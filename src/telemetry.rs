@@ -1,0 +1,139 @@
+//! Rationed log lines, and the metrics of the `metrics` feature.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+pub(crate) use meters::*;
+
+/// Lets one log line through every ten seconds, so that a flood of requests is not one of lines.
+#[derive(Debug)]
+pub(crate) struct Throttle {
+    start: Instant,
+    next_millis: AtomicU64,
+}
+
+impl Throttle {
+    const PAUSE: Duration = Duration::from_secs(10);
+
+    pub(crate) fn is_due(&self) -> bool {
+        let now = self.start.elapsed();
+        let next = self.next_millis.load(Relaxed);
+        let later = (now + Self::PAUSE).as_millis() as u64;
+        now.as_millis() >= next.into()
+            && self.next_millis.compare_exchange(next, later, Relaxed, Relaxed).is_ok()
+    }
+}
+
+impl Default for Throttle {
+    fn default() -> Self {
+        Self { start: Instant::now(), next_millis: AtomicU64::new(0) }
+    }
+}
+
+#[cfg(feature = "metrics")]
+mod meters {
+    use std::sync::atomic::{AtomicIsize, Ordering::Relaxed};
+
+    use metrics::{Key, Label, Level, Metadata};
+
+    use crate::{Decision, Error, ErrorKind};
+
+    /// One limiter's counters. Their keys are built once, so that counting allocates nothing.
+    pub(crate) struct Counters {
+        limiter: Label,
+        allowed: Key,
+        refused: Key,
+        would_refuse: Key,
+    }
+
+    impl Counters {
+        pub(crate) fn new(limiter: &str) -> Self {
+            let limiter = Label::new("limiter", limiter.to_owned());
+            let key = |outcome: &'static str| {
+                let labels = vec![limiter.clone(), Label::new("outcome", outcome)];
+                Key::from_parts("sliding_window_decisions_total", labels)
+            };
+            Self {
+                allowed: key("allowed"),
+                refused: key("refused"),
+                would_refuse: key("would_refuse"),
+                limiter,
+            }
+        }
+
+        pub(crate) fn decision(&self, decision: &Decision, dry_run: bool) {
+            static METADATA: Metadata = Metadata::new(module_path!(), Level::INFO, None);
+            let key = match (decision.is_allowed(), dry_run) {
+                (true, _) => &self.allowed,
+                (false, false) => &self.refused,
+                (false, true) => &self.would_refuse,
+            };
+            metrics::with_recorder(|to| to.register_counter(key, &METADATA).increment(1));
+            if decision.is_local() {
+                self.store_error("unavailable");
+            }
+        }
+
+        pub(crate) fn error(&self, error: &Error) {
+            self.store_error(match error.kind() {
+                ErrorKind::StoreFull => "full",
+                ErrorKind::StoreDamaged => "damaged",
+                ErrorKind::Config => "config",
+                _ => "unavailable",
+            });
+        }
+
+        fn store_error(&self, kind: &'static str) {
+            let labels = vec![self.limiter.clone(), Label::new("kind", kind)];
+            metrics::counter!("sliding_window_store_errors_total", labels).increment(1);
+        }
+    }
+
+    /// Totals are kept here, so that a recorder that is installed late still sees true values.
+    fn add(total: &AtomicIsize, change: isize) -> f64 {
+        (total.fetch_add(change, Relaxed) + change) as f64
+    }
+
+    pub(crate) fn keys_changed(change: isize) {
+        static KEYS: AtomicIsize = AtomicIsize::new(0);
+        metrics::gauge!("sliding_window_keys").set(add(&KEYS, change));
+    }
+
+    pub(crate) fn bytes_changed(change: isize) {
+        static BYTES: AtomicIsize = AtomicIsize::new(0);
+        metrics::gauge!("sliding_window_bytes").set(add(&BYTES, change));
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn servers_down_changed(change: isize) {
+        static DOWN: AtomicIsize = AtomicIsize::new(0);
+        metrics::gauge!("sliding_window_redis_servers_down").set(add(&DOWN, change));
+    }
+}
+
+#[cfg(not(feature = "metrics"))]
+mod meters {
+    use crate::{Decision, Error};
+
+    pub(crate) struct Counters;
+
+    impl Counters {
+        pub(crate) fn new(_limiter: &str) -> Self {
+            Self
+        }
+
+        #[inline]
+        pub(crate) fn decision(&self, _decision: &Decision, _dry_run: bool) {}
+
+        pub(crate) fn error(&self, _error: &Error) {}
+    }
+
+    pub(crate) fn keys_changed(_change: isize) {}
+
+    pub(crate) fn bytes_changed(_change: isize) {}
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn servers_down_changed(_change: isize) {}
+}

@@ -49,7 +49,11 @@ impl Decision {
     ///
     /// A window without a tally counts as full.
     #[inline]
-    pub fn from_tallies(quota: &Quota, cost: u64, tallies: impl IntoIterator<Item = Tally>) -> Self {
+    pub fn from_tallies(
+        quota: &Quota,
+        cost: u64,
+        tallies: impl IntoIterator<Item = Tally>,
+    ) -> Self {
         let mut tallies = tallies.into_iter();
         let mut decision = Self {
             limit: 0,

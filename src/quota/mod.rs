@@ -183,7 +183,8 @@ impl Quota {
         }
         if at < self.count && self.windows[at].length == window.length {
             let held = self.windows[at];
-            if window.limit < held.limit || (window.limit == held.limit && window.slot < held.slot) {
+            if window.limit < held.limit || (window.limit == held.limit && window.slot < held.slot)
+            {
                 self.windows[at] = window;
             }
             return true;

@@ -93,8 +93,8 @@ fn parse_length(text: &str) -> Result<Duration, Flaw> {
 /// A length in the largest unit that divides it, such as `15m`.
 pub(crate) struct Span(pub(crate) Nanos);
 
-impl fmt::Display for Span {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Span {
+    pub(crate) fn in_largest_unit(&self) -> (u64, &'static str) {
         const UNITS: [(Nanos, &str); 6] = [
             (86_400 * SECOND, "d"),
             (3_600 * SECOND, "h"),
@@ -105,7 +105,14 @@ impl fmt::Display for Span {
         ];
         let divides = |(size, _): &(Nanos, &str)| self.0.is_multiple_of(*size);
         let (size, unit) = UNITS.into_iter().find(divides).unwrap_or((1, "ns"));
-        write!(f, "{}{unit}", self.0 / size)
+        (self.0 / size, unit)
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (count, unit) = self.in_largest_unit();
+        write!(f, "{count}{unit}")
     }
 }
 

@@ -43,7 +43,8 @@ impl<'a> LogId<'a> {
     /// 128 bits of a SHA-256 over the key and the name. They are the same in every process and
     /// release, so a shared store can file the log under them.
     pub fn digest(&self) -> u128 {
-        let hash = Sha256::new().chain_update(self.key.0.to_le_bytes()).chain_update(self.limiter());
+        let hash =
+            Sha256::new().chain_update(self.key.0.to_le_bytes()).chain_update(self.limiter());
         let mut first = [0; 16];
         first.copy_from_slice(&hash.finalize()[..16]);
         u128::from_be_bytes(first)

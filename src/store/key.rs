@@ -37,9 +37,10 @@ enum Kind {
     Number = 17,
     Global = 18,
     Tuple = 19,
-    Ipv4 = 20,
-    Ipv6 = 21,
-    LongIpv6 = 22,
+    Fallback = 20,
+    Ipv4 = 21,
+    Ipv6 = 22,
+    LongIpv6 = 23,
 }
 
 const VALUE_BYTES: usize = 15;
@@ -62,8 +63,8 @@ impl Key {
         Self::of(kind, u128::from_le_bytes(value))
     }
 
-    pub(crate) fn tuple<const N: usize>(parts: [Self; N]) -> Self {
-        Self::digest(Kind::Tuple, parts.map(|part| part.0.to_le_bytes()).as_flattened())
+    fn join<const N: usize>(kind: Kind, parts: [Self; N]) -> Self {
+        Self::digest(kind, parts.map(|part| part.0.to_le_bytes()).as_flattened())
     }
 
     #[inline]
@@ -89,8 +90,10 @@ impl Key {
         Self::digest(Kind::LongIpv6, &bytes)
     }
 
-    pub(crate) fn is_address(self) -> bool {
-        (self.0 >> VALUE_BITS) as u8 >= Kind::Ipv4 as u8
+    /// This key as found by the `place`th fallback of an `.or(..)`.
+    pub(crate) fn into_fallback(self, place: u64) -> Self {
+        let is_address = (self.0 >> VALUE_BITS) as u8 >= Kind::Ipv4 as u8;
+        if is_address { self } else { Self::join(Kind::Fallback, [place.into(), self]) }
     }
 }
 
@@ -174,12 +177,12 @@ impl From<IpNet> for Key {
 
 impl<A: Into<Key>, B: Into<Key>> From<(A, B)> for Key {
     fn from((a, b): (A, B)) -> Self {
-        Self::tuple([a.into(), b.into()])
+        Self::join(Kind::Tuple, [a.into(), b.into()])
     }
 }
 
 impl<A: Into<Key>, B: Into<Key>, C: Into<Key>> From<(A, B, C)> for Key {
     fn from((a, b, c): (A, B, C)) -> Self {
-        Self::tuple([a.into(), b.into(), c.into()])
+        Self::join(Kind::Tuple, [a.into(), b.into(), c.into()])
     }
 }

@@ -19,10 +19,10 @@ use std::sync::Arc;
 pub use id::LogId;
 pub(crate) use id::Name;
 
-pub use crate::decision::Tally;
-pub use crate::quota::Window;
 #[cfg(doc)]
 use crate::MemoryStore;
+pub use crate::decision::Tally;
+pub use crate::quota::Window;
 use crate::{Decision, Error, Key, Quota, Usage};
 
 /// Keeps a log of admissions for each limiter and key, and applies the rule to it.

@@ -38,6 +38,7 @@ pub(crate) struct Table<V: Tenant> {
     hasher: RandomState,
     max_bytes: usize,
     next_sweep: AtomicU64,
+    next_to_sweep: AtomicUsize,
     bytes: Padded<AtomicUsize>,
     full_warning: Throttle,
 }
@@ -54,6 +55,7 @@ impl<V: Tenant> Table<V> {
             hasher: RandomState::default(),
             max_bytes,
             next_sweep: AtomicU64::new(0),
+            next_to_sweep: AtomicUsize::new(0),
             bytes: Padded(AtomicUsize::new(0)),
             full_warning: Throttle::default(),
         }
@@ -163,8 +165,8 @@ impl<V: Tenant> Table<V> {
         Ok(result)
     }
 
-    /// Sweeps the shards whose turn has come. Time alone says whose turn it is, so a few calls
-    /// clean up after many.
+    /// Sweeps the shards whose turn has come. Time says how many, so a few calls clean up
+    /// after many.
     #[cold]
     fn sweep(&self, now: Nanos) {
         let turn = SWEEP_ROUND / self.shards.len() as Nanos;
@@ -175,8 +177,8 @@ impl<V: Tenant> Table<V> {
         if self.next_sweep.compare_exchange(claimed, end * turn, Relaxed, Relaxed).is_err() {
             return;
         }
-        for index in first..end {
-            let mut shard = self.lock(index as usize);
+        for _ in first..end {
+            let mut shard = self.lock(self.next_to_sweep.fetch_add(1, Relaxed));
             shard.advance_to(now);
             self.account(&mut shard, |shard| shard.sweep(0, &self.hasher));
         }

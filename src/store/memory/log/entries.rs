@@ -86,11 +86,12 @@ impl Log {
         expected_len: u64,
         may_grow: &impl Fn(usize) -> bool,
     ) -> Result<(), NoRoom> {
+        let mut grown = 0;
         if self.times.is_full() {
-            grow(&mut self.times, expected_len, may_grow)?;
+            grown = grow(&mut self.times, expected_len, may_grow)?;
         }
         if cost != 1 || self.costs().is_some() {
-            self.push_cost(time, cost, expected_len, may_grow)?;
+            self.push_cost(time, cost, expected_len, &|bytes| may_grow(grown + bytes))?;
         }
         self.times.push(time);
         Ok(())
@@ -164,16 +165,22 @@ impl Log {
     }
 }
 
+/// Returns the bytes that the ring grew by.
 #[cold]
-fn grow(ring: &mut Ring, expected_len: u64, may_grow: &dyn Fn(usize) -> bool) -> Result<(), NoRoom> {
+fn grow(
+    ring: &mut Ring,
+    expected_len: u64,
+    may_grow: &dyn Fn(usize) -> bool,
+) -> Result<usize, NoRoom> {
     // The first allocation fills one cache line.
     let mut capacity = (2 * ring.len()).clamp(9, Ring::MAX_CAPACITY);
     if expected_len > ring.len() as u64 {
         capacity = expected_len.min(capacity as u64) as usize;
     }
-    if capacity == ring.len() || !may_grow((capacity - ring.len()) * size_of::<u64>()) {
+    let bytes = (capacity - ring.len()) * size_of::<u64>();
+    if bytes == 0 || !may_grow(bytes) {
         return Err(NoRoom);
     }
     ring.resize(capacity);
-    Ok(())
+    Ok(bytes)
 }

@@ -155,7 +155,8 @@ impl Log {
         Stamp { time: now, generation: self.rare.as_ref().map_or(0, |rare| rare.generation) }
     }
 
-    pub(crate) fn refund(&mut self, stamp: Stamp, mut cost: u64, now: Nanos) {
+    /// Returns the units that were taken back.
+    pub(crate) fn refund(&mut self, stamp: Stamp, cost: u64, now: Nanos) -> u64 {
         self.expire(now);
         let index = self.first_from(stamp.time);
         let is_held = match &self.rare {
@@ -165,9 +166,11 @@ impl Log {
             }
         };
         // Entries of one time are interchangeable, so the units may be spread over several.
-        while is_held && cost > 0 && index < self.len() {
-            cost -= self.take(index, cost);
+        let mut taken = 0;
+        while is_held && taken < cost && index < self.len() {
+            taken += self.take(index, cost - taken);
         }
+        taken
     }
 
     pub(crate) fn reset(&mut self, now: Nanos) {

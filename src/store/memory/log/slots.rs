@@ -15,9 +15,8 @@ impl Log {
         may_grow: &dyn Fn(usize) -> bool,
     ) -> Result<(), NoRoom> {
         let windows = quota.windows();
-        let shares_slot = |newest| {
-            windows.iter().all(|w| !w.is_exact() && w.slot_end(newest) == w.slot_end(now))
-        };
+        let shares_slot =
+            |newest| windows.iter().all(|w| !w.is_exact() && w.slot_end(newest) == w.slot_end(now));
         if self.len() > 0 && shares_slot(self.times.get(self.len() - 1)) {
             return self.add_to_newest(now, cost, may_grow);
         }
@@ -31,7 +30,7 @@ impl Log {
         if self.len() as u64 >= allowed {
             self.merge(quota, old, now, may_grow)?;
         }
-        self.push(now, cost, quota.longest().limit, &may_grow)
+        self.push(now, cost, allowed.min(quota.longest().limit), &may_grow)
     }
 
     /// The most slots that the windows can have in use.

@@ -1,0 +1,251 @@
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{Response, request, response};
+use tower_layer::Layer;
+
+use super::policy::Policy;
+use super::routes::Pattern;
+use super::{Headers, SlidingWindow};
+use crate::error::or_panic;
+use crate::{Decision, Error, KeyExtractor, Limiter, Quota, Store};
+
+/// Limits the requests to a Tower HTTP service, and answers 429 at the limit.
+///
+/// ```
+/// use axum::{Router, routing::get};
+/// use tower_sliding_window::{Quota, SlidingWindowLayer, key};
+///
+/// let limits = SlidingWindowLayer::new(Quota::per_minute(100), key::ClientIp::new())
+///     .route("POST /login", Quota::per_minute(5))
+///     .skip_if(|request| request.uri.path() == "/health");
+///
+/// let app: Router = Router::new().route("/", get(async || "hello")).layer(limits);
+/// ```
+///
+/// Clones, and all the services that they make, share their budgets. A refused request never
+/// reaches the inner service. An admitted one carries its [`Decision`] and [`Key`](crate::Key) in
+/// its extensions. gRPC calls are refused with `RESOURCE_EXHAUSTED`.
+#[derive(Clone)]
+#[must_use]
+pub struct SlidingWindowLayer {
+    policy: Arc<Policy>,
+}
+
+/// What a layer or a route enforces. Pass a [`Quota`] or a [`Limiter`]; both convert to this.
+#[derive(Clone, Debug)]
+pub struct Limit(Source);
+
+#[derive(Clone, Debug)]
+enum Source {
+    Quota(Quota),
+    Limiter(Limiter),
+}
+
+impl Limit {
+    fn limiter_or(self, make: impl FnOnce(Quota) -> Limiter) -> Limiter {
+        match self.0 {
+            Source::Quota(quota) => make(quota),
+            Source::Limiter(limiter) => limiter,
+        }
+    }
+}
+
+impl From<Quota> for Limit {
+    fn from(quota: Quota) -> Self {
+        Self(Source::Quota(quota))
+    }
+}
+
+impl From<Limiter> for Limit {
+    fn from(limiter: Limiter) -> Self {
+        Self(Source::Limiter(limiter))
+    }
+}
+
+impl SlidingWindowLayer {
+    /// Limits every request, under the key that `extractor` takes from it.
+    ///
+    /// A [`Quota`] is kept in memory. Pass a [`Limiter`] to pick the name and the store, or to keep
+    /// a handle for [`usage`](Limiter::usage), [`reset`](Limiter::reset) and
+    /// [`set_quota`](Limiter::set_quota).
+    pub fn new(limit: impl Into<Limit>, extractor: impl KeyExtractor) -> Self {
+        let limiter = limit.into().limiter_or(Limiter::new);
+        Self { policy: Arc::new(Policy::new(limiter, Arc::new(extractor))) }
+    }
+
+    /// Limits only the [routes](Self::route) that it is given, and passes the rest.
+    ///
+    /// ```
+    /// use tower_sliding_window::{MemoryStore, Quota, SlidingWindowLayer, key};
+    ///
+    /// let layer = SlidingWindowLayer::for_routes(MemoryStore::new(), key::ClientIp::new())
+    ///     .route("POST /signup", Quota::per_hour(3));
+    /// ```
+    pub fn for_routes(store: impl Store, extractor: impl KeyExtractor) -> Self {
+        // This limiter is never asked. It lends its name and its store to the routes.
+        let parent = Limiter::with_store("route", Quota::per_second(0), store);
+        Self::new(parent, extractor).with(|policy| policy.routes_only = true)
+    }
+
+    /// Gives the requests that match `pattern` their own limit, in place of the layer's quota and
+    /// [`quota_fn`](Self::quota_fn).
+    ///
+    /// A pattern is an optional method and a path in axum's syntax: `POST /login`, `/users/{id}`,
+    /// `GET /files/{*path}`, `/package.Service/{method}`. `GET` covers `HEAD`, and the most
+    /// specific pattern wins. Inside axum's `nest`, paths are relative, like the router's own.
+    ///
+    /// A [`Quota`] gets a budget of its own in the layer's store. A [`Limiter`] can be shared
+    /// between routes, and changed while it runs.
+    ///
+    /// # Panics
+    ///
+    /// Where [`Self::try_route`] returns an error.
+    #[track_caller]
+    pub fn route(self, pattern: &str, limit: impl Into<Limit>) -> Self {
+        or_panic(self.try_route(pattern, limit))
+    }
+
+    /// [`Self::route`] for a pattern that is read at run time.
+    ///
+    /// # Errors
+    ///
+    /// If the pattern is malformed, or clashes with an earlier one.
+    pub fn try_route(mut self, pattern: &str, limit: impl Into<Limit>) -> Result<Self, Error> {
+        let pattern = Pattern::parse(pattern)?;
+        let policy = Arc::make_mut(&mut self.policy);
+        let limiter =
+            limit.into().limiter_or(|quota| policy.limiter.child(pattern.as_str(), quota));
+        policy.routes.add(pattern, limiter)?;
+        Ok(self)
+    }
+
+    /// Picks each request's quota, as for a paid plan. `None` means the layer's own.
+    ///
+    /// A key keeps its history when its quota changes.
+    pub fn quota_fn(
+        self,
+        quota: impl Fn(&request::Parts) -> Option<Quota> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|policy| policy.quota_fn = Some(Arc::new(quota)))
+    }
+
+    /// Picks each request's cost, in place of 1.
+    pub fn cost_fn(self, cost: impl Fn(&request::Parts) -> u64 + Send + Sync + 'static) -> Self {
+        self.with(|policy| policy.cost_fn = Some(Arc::new(cost)))
+    }
+
+    /// Passes the requests for which `skip` holds, with no key, store call or headers.
+    ///
+    /// Each call adds a reason to skip.
+    pub fn skip_if(self, skip: impl Fn(&request::Parts) -> bool + Send + Sync + 'static) -> Self {
+        self.with(|policy| policy.skip_if = Some(either(policy.skip_if.take(), skip)))
+    }
+
+    /// Takes back a request's charge if `refund` holds for its response.
+    ///
+    /// The charge comes first, so parallel attempts cannot slip through. A request that is dropped,
+    /// or whose service fails with an error, stays charged. Each call adds a reason to refund.
+    ///
+    /// ```
+    /// use tower_sliding_window::{MemoryStore, Quota, SlidingWindowLayer, key};
+    ///
+    /// let failed_logins = SlidingWindowLayer::for_routes(MemoryStore::new(), key::ClientIp::new())
+    ///     .route("POST /login", "5/15m".parse::<Quota>()?)
+    ///     .refund_if(|response| response.status.is_success());
+    /// # Ok::<(), tower_sliding_window::Error>(())
+    /// ```
+    pub fn refund_if(
+        self,
+        refund: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|policy| policy.refund_if = Some(either(policy.refund_if.take(), refund)))
+    }
+
+    /// Picks the style of rate limit headers, in place of [`Headers::Draft11`].
+    pub fn headers(self, style: Headers) -> Self {
+        self.with(|policy| policy.headers = style)
+    }
+
+    /// Decides, records and reports as usual, but refuses nothing and sends no headers.
+    pub fn dry_run(self, dry_run: bool) -> Self {
+        self.with(|policy| policy.dry_run = dry_run)
+    }
+
+    /// Calls `hook` with the request, the limiter's name and the decision, for every decision.
+    ///
+    /// ```
+    /// use tower_sliding_window::{Quota, SlidingWindowLayer, key};
+    ///
+    /// let trial = SlidingWindowLayer::new(Quota::per_second(20), key::ClientIp::new())
+    ///     .dry_run(true)
+    ///     .on_decision(|request, limiter, decision| {
+    ///         if !decision.is_allowed() {
+    ///             println!("{limiter} would refuse {}", request.uri.path());
+    ///         }
+    ///     });
+    /// ```
+    pub fn on_decision(
+        self,
+        hook: impl Fn(&request::Parts, &str, &Decision) + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|policy| policy.on_decision = Some(Arc::new(hook)))
+    }
+
+    /// Changes or replaces each response that the layer gives in place of the inner service's.
+    ///
+    /// The response's extensions hold the [`Decision`] of a 429, or else the [`Error`]. gRPC calls
+    /// do not pass through the hook, because their clients expect a fixed form.
+    ///
+    /// ```
+    /// use http::header::{CONTENT_TYPE, HeaderValue};
+    /// use tower_sliding_window::{Quota, SlidingWindowLayer, key};
+    ///
+    /// let layer = SlidingWindowLayer::new(Quota::per_minute(100), key::ClientIp::new())
+    ///     .on_refusal(|_request, mut response| {
+    ///         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+    ///         response.map(|_problem| "Please try again later.")
+    ///     });
+    /// ```
+    pub fn on_refusal<B: Into<Bytes>>(
+        self,
+        hook: impl Fn(&request::Parts, Response<Bytes>) -> Response<B> + Send + Sync + 'static,
+    ) -> Self {
+        let hook =
+            move |request: &request::Parts, response| hook(request, response).map(Into::into);
+        self.with(|policy| policy.on_refusal = Some(Arc::new(hook)))
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Policy)) -> Self {
+        change(Arc::make_mut(&mut self.policy));
+        self
+    }
+}
+
+type Predicate<T> = Arc<dyn Fn(&T) -> bool + Send + Sync>;
+
+fn either<T: 'static>(
+    earlier: Option<Predicate<T>>,
+    later: impl Fn(&T) -> bool + Send + Sync + 'static,
+) -> Predicate<T> {
+    Arc::new(move |it| earlier.as_ref().is_some_and(|earlier| earlier(it)) || later(it))
+}
+
+impl<S> Layer<S> for SlidingWindowLayer {
+    type Service = SlidingWindow<S>;
+
+    fn layer(&self, inner: S) -> SlidingWindow<S> {
+        SlidingWindow { inner, policy: self.policy.clone() }
+    }
+}
+
+impl fmt::Debug for SlidingWindowLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SlidingWindowLayer")
+            .field("limiter", &self.policy.limiter)
+            .field("headers", &self.policy.headers)
+            .field("dry_run", &self.policy.dry_run)
+            .finish_non_exhaustive()
+    }
+}

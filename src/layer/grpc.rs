@@ -1,0 +1,72 @@
+//! Refusals for gRPC clients, which would take a bare 429 for `UNAVAILABLE`.
+//!
+//! Each is a "trailers-only" response: status 200, the gRPC status in the headers, and no body.
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::request::Parts;
+use http::{HeaderValue, Response, StatusCode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use super::refusal::{NEVER_FITS, explain};
+use super::text::whole_seconds;
+use crate::{Decision, Error};
+
+const INVALID_ARGUMENT: u16 = 3;
+const RESOURCE_EXHAUSTED: u16 = 8;
+const INTERNAL: u16 = 13;
+const UNAVAILABLE: u16 = 14;
+
+const NOT_PLAIN: &AsciiSet = &CONTROLS.add(b'%');
+
+/// A gRPC or gRPC-Web call, by the content type to answer it with.
+pub(super) struct Call(&'static str);
+
+impl Call {
+    pub(super) fn of(request: &Parts) -> Option<Self> {
+        const TYPES: [&str; 3] =
+            ["application/grpc", "application/grpc-web", "application/grpc-web-text"];
+        let content_type = request.headers.get(CONTENT_TYPE)?.as_bytes();
+        let family = content_type.split(|byte| b"+;".contains(byte)).next()?.trim_ascii();
+        TYPES.into_iter().find(|known| family.eq_ignore_ascii_case(known.as_bytes())).map(Self)
+    }
+
+    pub(super) fn over_limit(&self, decision: &Decision) -> Response<Bytes> {
+        let (message, pushback) = if decision.never_fits {
+            // A negative pushback tells the client not to retry.
+            (NEVER_FITS.to_owned(), -1)
+        } else {
+            let message =
+                format!("Rate limit exceeded. Retry in {} s.", whole_seconds(decision.wait));
+            (message, decision.wait.div_ceil(1_000_000).try_into().unwrap_or(i32::MAX))
+        };
+        let mut response = self.status(RESOURCE_EXHAUSTED, &message);
+        response.headers_mut().insert("grpc-retry-pushback-ms", pushback.into());
+        if !decision.never_fits {
+            response.headers_mut().insert("retry-after", whole_seconds(decision.wait).into());
+        }
+        response
+    }
+
+    pub(super) fn failed(&self, error: &Error) -> Response<Bytes> {
+        let (status, message) = explain(error);
+        let code = match status {
+            StatusCode::BAD_REQUEST => INVALID_ARGUMENT,
+            StatusCode::TOO_MANY_REQUESTS => RESOURCE_EXHAUSTED,
+            StatusCode::SERVICE_UNAVAILABLE => UNAVAILABLE,
+            _ => INTERNAL,
+        };
+        self.status(code, &message)
+    }
+
+    fn status(&self, code: u16, message: &str) -> Response<Bytes> {
+        let mut response = Response::new(Bytes::new());
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(self.0));
+        headers.insert("grpc-status", code.into());
+        if let Ok(message) = utf8_percent_encode(message, NOT_PLAIN).to_string().try_into() {
+            headers.insert("grpc-message", message);
+        }
+        response
+    }
+}

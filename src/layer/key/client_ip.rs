@@ -1,0 +1,203 @@
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use http::HeaderName;
+use http::request::Parts;
+use ipnet::{IpNet, Ipv4Net};
+
+use super::header::header_name;
+use super::proxy_header::{self, MAX_HOPS};
+use super::{KeyExtractor, peer};
+use crate::error::or_panic;
+use crate::{Error, Key};
+
+const NO_PEER: &str = "the request has no peer address. On axum, serve the router with \
+    `into_make_service_with_connect_info::<SocketAddr>()`. On tonic, turn on this crate's `tonic` \
+    feature. On hyper, put the `SocketAddr` in the request's extensions. Behind a proxy on a Unix \
+    socket, call `ClientIp::trust_unix_socket`";
+
+/// The client's address: the socket's peer, unless that is a declared proxy.
+///
+/// Behind proxies, one header is read from the right up to the first entry that is not a trusted
+/// proxy, so nothing that a client writes there is believed. An unreadable entry ends the walk at
+/// the last good address. Ports are ignored, IPv4 inside IPv6 is unwrapped, and IPv6 is grouped by
+/// /56.
+///
+/// ```
+/// use tower_sliding_window::key::ClientIp;
+///
+/// let direct = ClientIp::new();
+/// let behind_nginx = ClientIp::new().trust_proxies(["10.0.0.0/8".parse()?]);
+/// let behind_cloudfront = ClientIp::new().trust_hops(1).header("CloudFront-Viewer-Address");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// The peer comes from axum's `ConnectInfo<SocketAddr>` or `MockConnectInfo`, from tonic's
+/// connection info, or from a plain `SocketAddr` extension. Without one, the layer answers 500 and
+/// logs how to fix it.
+#[derive(Clone, Debug)]
+pub struct ClientIp {
+    proxies: Vec<IpNet>,
+    hops: usize,
+    unix_socket: bool,
+    header: HeaderName,
+    header_is_chosen: bool,
+    ipv6_prefix: u8,
+    warned: Arc<AtomicBool>,
+}
+
+impl ClientIp {
+    /// Keys on the socket's peer, and believes no header.
+    pub fn new() -> Self {
+        Self {
+            proxies: Vec::new(),
+            hops: 0,
+            unix_socket: false,
+            header: HeaderName::from_static("x-forwarded-for"),
+            header_is_chosen: false,
+            ipv6_prefix: Key::DEFAULT_IPV6_PREFIX,
+            warned: Arc::default(),
+        }
+    }
+
+    /// Believes what proxies in these ranges say. Each call adds to the ranges.
+    #[must_use]
+    pub fn trust_proxies(mut self, ranges: impl IntoIterator<Item = IpNet>) -> Self {
+        self.proxies.extend(ranges.into_iter().map(canonical));
+        self
+    }
+
+    /// Believes the nearest `hops` proxies, whatever their addresses. The peer is the first.
+    ///
+    /// This is safe only where clients cannot reach the service except through all of them.
+    ///
+    /// # Panics
+    ///
+    /// If `hops` is above 32.
+    #[must_use]
+    #[track_caller]
+    pub fn trust_hops(self, hops: usize) -> Self {
+        assert!(hops <= MAX_HOPS, "at most {MAX_HOPS} proxy hops can be trusted, not {hops}");
+        Self { hops, ..self }
+    }
+
+    /// Takes a request with no peer address to come from a proxy on a Unix socket, and believes it.
+    #[must_use]
+    pub fn trust_unix_socket(self) -> Self {
+        Self { unix_socket: true, ..self }
+    }
+
+    /// Reads this header instead of `X-Forwarded-For`. Pick one that your proxy always writes.
+    ///
+    /// `Forwarded` and `CloudFront-Viewer-Address` are read in their own syntax. Any other, such
+    /// as `CF-Connecting-IP` or `X-Real-IP`, holds one address or a list of them.
+    ///
+    /// # Panics
+    ///
+    /// If `name` is not a header name.
+    #[must_use]
+    #[track_caller]
+    pub fn header(self, name: impl AsRef<str>) -> Self {
+        Self { header: or_panic(header_name(name.as_ref())), header_is_chosen: true, ..self }
+    }
+
+    /// Groups IPv6 clients by their first `bits` instead of 56.
+    ///
+    /// # Panics
+    ///
+    /// If `bits` is above 128.
+    #[must_use]
+    #[track_caller]
+    pub fn ipv6_prefix(self, bits: u8) -> Self {
+        assert!(bits <= 128, "an IPv6 prefix has at most 128 bits, not {bits}");
+        Self { ipv6_prefix: bits, ..self }
+    }
+
+    /// The client's address before grouping, for hooks such as an allow list.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the request has no address to go by.
+    #[inline]
+    pub fn address(&self, request: &Parts) -> Result<IpAddr, Error> {
+        match peer::address(&request.extensions) {
+            Some(peer) if self.trusts(peer, 0) => Ok(self.walk(request).unwrap_or(peer)),
+            Some(peer) => {
+                self.warn_of_undeclared_proxy(peer, request);
+                Ok(peer)
+            }
+            None if self.unix_socket => self.walk(request).ok_or_else(|| {
+                let header = &self.header;
+                Error::config(format!("the proxy on the Unix socket put no address in `{header}`"))
+            }),
+            None => Err(Error::config(NO_PEER)),
+        }
+    }
+
+    #[inline]
+    fn trusts(&self, address: IpAddr, hop: usize) -> bool {
+        hop < self.hops || self.proxies.iter().any(|range| range.contains(&address))
+    }
+
+    fn walk(&self, request: &Parts) -> Option<IpAddr> {
+        let mut client = None;
+        for (address, hop) in proxy_header::addresses(&request.headers, &self.header).zip(1..) {
+            client = Some(address);
+            if !self.trusts(address, hop) {
+                break;
+            }
+        }
+        client
+    }
+
+    /// Behind a proxy that was not declared, every client would silently share one budget.
+    #[inline]
+    fn warn_of_undeclared_proxy(&self, peer: IpAddr, request: &Parts) {
+        let none_declared = self.proxies.is_empty() && !self.unix_socket;
+        if none_declared
+            && !self.warned.load(Relaxed)
+            && (self.header_is_chosen || is_private(peer))
+            && request.headers.contains_key(&self.header)
+            && !self.warned.swap(true, Relaxed)
+        {
+            tracing::warn!(
+                "ignoring `{}`, because no proxy is trusted; if this service is behind one, all \
+                 its clients share one budget until you call `ClientIp::trust_proxies`",
+                self.header,
+            );
+        }
+    }
+}
+
+impl Default for ClientIp {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl KeyExtractor for ClientIp {
+    #[inline]
+    fn extract(&self, request: &Parts) -> Result<Key, Error> {
+        Ok(Key::address(self.address(request)?, self.ipv6_prefix))
+    }
+}
+
+/// Addresses are compared after unwrapping, so `::ffff:10.0.0.0/104` must become `10.0.0.0/8`.
+fn canonical(range: IpNet) -> IpNet {
+    match (range, range.addr().to_canonical()) {
+        (IpNet::V6(mapped), IpAddr::V4(address)) if mapped.prefix_len() >= 96 => {
+            Ipv4Net::new_assert(address, mapped.prefix_len() - 96).into()
+        }
+        _ => range,
+    }
+}
+
+fn is_private(address: IpAddr) -> bool {
+    match address {
+        // 100.64.0.0/10 is where several clouds put their load balancers and pods.
+        IpAddr::V4(v4) if matches!(v4.octets(), [100, 64..128, ..]) => true,
+        IpAddr::V4(v4) => v4.is_private() || v4.is_loopback() || v4.is_link_local(),
+        IpAddr::V6(v6) => v6.is_unique_local() || v6.is_loopback() || v6.is_unicast_link_local(),
+    }
+}

@@ -1,0 +1,85 @@
+use http::HeaderName;
+use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
+use http::request::Parts;
+
+use super::KeyExtractor;
+use crate::error::or_panic;
+use crate::{Error, ErrorKind, Key};
+
+/// Room for a large JWT, and a bound on what one request can have hashed.
+const MAX_VALUE: usize = 16 << 10;
+
+/// The value of a header, such as an API key.
+///
+/// The key equals the value given as text, so `limiter.reset("key-1")` finds it. A request without
+/// the header gets 400. So does one with a value over 16 KiB, or with two different values, where
+/// the limiter and the handler might each believe another.
+///
+/// A client can make up values, and each gets a fresh budget. Check the value before this layer,
+/// or stack a [`ClientIp`](super::ClientIp) limit outside it.
+///
+/// ```
+/// use tower_sliding_window::key;
+///
+/// let api_key = key::Header::new("X-Api-Key");
+/// let token = key::Header::new(http::header::AUTHORIZATION);
+/// ```
+#[derive(Clone, Debug)]
+pub struct Header {
+    name: HeaderName,
+    missing: Error,
+}
+
+impl Header {
+    /// An extractor for the header `name`, in any case.
+    ///
+    /// # Panics
+    ///
+    /// If `name` is not a header name. Parse a name from configuration into a [`HeaderName`] first.
+    #[track_caller]
+    pub fn new(name: impl AsRef<str>) -> Self {
+        let name = or_panic(header_name(name.as_ref()));
+        let missing = Error::new(ErrorKind::MissingKey, format!("the `{name}` header is missing"));
+        Self { name, missing }
+    }
+
+    fn invalid(&self, flaw: &str) -> Error {
+        Error::new(ErrorKind::InvalidKey, format!("the `{}` header {flaw}", self.name))
+    }
+}
+
+impl KeyExtractor for Header {
+    fn extract(&self, request: &Parts) -> Result<Key, Error> {
+        let mut lines = request.headers.get_all(&self.name).iter().map(|line| line.as_bytes());
+        let line = lines.next().unwrap_or_default();
+        if line.len() > MAX_VALUE {
+            return Err(self.invalid("is longer than 16 KiB"));
+        }
+        let value = line.trim_ascii();
+        if lines.any(|other| other.trim_ascii() != value) {
+            return Err(self.invalid("appears twice, with different values"));
+        }
+        if value.is_empty() {
+            return Err(self.missing.clone());
+        }
+        if self.name == AUTHORIZATION || self.name == PROXY_AUTHORIZATION {
+            return Ok(credentials(value));
+        }
+        Ok(value.into())
+    }
+}
+
+/// Servers take `bearer  x` for `Bearer x`, so each spelling must not get a budget of its own.
+fn credentials(value: &[u8]) -> Key {
+    let Some(space) = value.iter().position(u8::is_ascii_whitespace) else {
+        return value.into();
+    };
+    let mut usual = [&value[..space], b" ", value[space..].trim_ascii_start()].concat();
+    usual[..space].make_ascii_lowercase();
+    usual[..1].make_ascii_uppercase();
+    usual.as_slice().into()
+}
+
+pub(super) fn header_name(name: &str) -> Result<HeaderName, Error> {
+    name.trim().parse().map_err(|_| Error::config(format!("{name:?} is not a valid header name")))
+}

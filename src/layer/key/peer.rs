@@ -1,0 +1,33 @@
+//! Where each server leaves the address of the socket's peer.
+
+use std::net::{IpAddr, SocketAddr};
+
+use http::Extensions;
+
+#[inline]
+pub(super) fn address(extensions: &Extensions) -> Option<IpAddr> {
+    let peer = None;
+    #[cfg(feature = "axum")]
+    let peer = peer.or_else(|| axum_peer(extensions));
+    #[cfg(feature = "tonic")]
+    let peer = peer.or_else(|| tonic_peer(extensions));
+    let peer: SocketAddr = peer.or_else(|| extensions.get().copied())?;
+    Some(peer.ip().to_canonical())
+}
+
+#[cfg(feature = "axum")]
+#[inline]
+fn axum_peer(extensions: &Extensions) -> Option<SocketAddr> {
+    use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
+
+    let real = extensions.get().map(|&ConnectInfo(peer)| peer);
+    real.or_else(|| extensions.get().map(|&MockConnectInfo(peer)| peer))
+}
+
+#[cfg(feature = "tonic")]
+fn tonic_peer(extensions: &Extensions) -> Option<SocketAddr> {
+    use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
+
+    let under_tls = || extensions.get::<TlsConnectInfo<TcpConnectInfo>>().map(|tls| tls.get_ref());
+    extensions.get::<TcpConnectInfo>().or_else(under_tls)?.remote_addr()
+}

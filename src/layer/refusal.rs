@@ -1,0 +1,83 @@
+//! The responses that the layer gives in place of the inner service's, for HTTP clients.
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderValue, Response, StatusCode};
+
+use super::headers::Report;
+use super::text::{Text, whole_seconds};
+use crate::{Error, ErrorKind};
+
+pub(super) const NEVER_FITS: &str =
+    "The request costs more than the quota allows, so it can never fit.";
+
+/// The 429, with an RFC 9457 body of the type that the `RateLimit` draft registers.
+pub(super) fn over_limit(report: &Report<'_>) -> Response<Bytes> {
+    let decision = report.decision;
+    let seconds = whole_seconds(decision.wait);
+    let mut body = Text::new();
+    body.push(concat!(
+        r#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#,
+        r#""title":"Too Many Requests","status":429,"detail":""#,
+    ));
+    if decision.never_fits {
+        body.push(NEVER_FITS);
+    } else {
+        body.push("Rate limit exceeded. Retry in ").number(seconds).push(" s.");
+    }
+    let mut separator = r#"","violated-policies":["#;
+    for (index, window) in report.quota.windows().iter().enumerate() {
+        if decision.violated & 1 << index != 0 {
+            report.push_name(body.push(separator), window.length, 1);
+            separator = ",";
+        }
+    }
+    body.push("]}");
+
+    let mut response = problem(StatusCode::TOO_MANY_REQUESTS, body.take());
+    if !decision.never_fits {
+        response.headers_mut().insert(RETRY_AFTER, seconds.into());
+    }
+    response
+}
+
+/// The answer when no decision could be made.
+pub(super) fn failed(error: &Error) -> Response<Bytes> {
+    let (status, detail) = explain(error);
+    let mut body = Text::new();
+    body.push(r#"{"type":"about:blank","title":""#).push(status.canonical_reason().unwrap_or(""));
+    body.push(r#"","status":"#).push(status.as_str());
+    body.push(r#","detail":""#).escaped(&detail).push(r#""}"#);
+    problem(status, body.take())
+}
+
+/// What a client may know of an error. Its own mistakes are spelled out; ours go to the log.
+pub(super) fn explain(error: &Error) -> (StatusCode, String) {
+    let (status, detail) = match error.kind() {
+        ErrorKind::MissingKey | ErrorKind::InvalidKey => {
+            return (StatusCode::BAD_REQUEST, error.to_string());
+        }
+        ErrorKind::NeverFits => (StatusCode::TOO_MANY_REQUESTS, NEVER_FITS),
+        ErrorKind::Config => (
+            StatusCode::INTERNAL_SERVER_ERROR,
+            "The rate limiter is set up wrongly. The server's log says how.",
+        ),
+        ErrorKind::StoreFull => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "The rate limiter is full and cannot track more clients. Try again later.",
+        ),
+        ErrorKind::StoreUnavailable | ErrorKind::StoreDamaged => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "The rate limiter cannot reach its counts. Try again later.",
+        ),
+    };
+    (status, detail.to_owned())
+}
+
+fn problem(status: StatusCode, body: Bytes) -> Response<Bytes> {
+    const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, PROBLEM_JSON);
+    response
+}

@@ -1,0 +1,86 @@
+use std::fmt;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use http::{Request, Response};
+use tower_service::Service;
+
+use super::ResponseBody;
+use super::future::{Deciding, ResponseFuture};
+use super::policy::{Policy, Verdict};
+use crate::store::Reply;
+
+/// The service that a [`SlidingWindowLayer`](super::SlidingWindowLayer) makes.
+///
+/// Refusals and store failures become responses, so the error type is the inner service's.
+#[derive(Clone)]
+pub struct SlidingWindow<S> {
+    pub(super) inner: S,
+    pub(super) policy: Arc<Policy>,
+}
+
+impl<S, B, ResBody> Service<Request<B>> for SlidingWindow<S>
+where
+    S: Service<Request<B>, Response = Response<ResBody>> + Clone,
+{
+    type Response = Response<ResponseBody<ResBody>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S, B, ResBody>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let (mut head, body) = request.into_parts();
+        let verdict = match self.policy.plan(&head) {
+            Ok(None) => Verdict::Pass(None),
+            Err(error) => self.policy.fail(&head, error),
+            Ok(Some(check)) => match check.limiter.ask(check.key, &check.quota, check.cost) {
+                Reply::Ready(answer) => self.policy.judge(&mut head, &check, answer),
+                Reply::Later(answer) => {
+                    let deciding = Deciding {
+                        inner: take_readied(&mut self.inner),
+                        policy: self.policy.clone(),
+                        check: check.owned(),
+                        head,
+                        body,
+                    };
+                    return ResponseFuture::deciding(answer, deciding);
+                }
+            },
+        };
+        match verdict {
+            Verdict::Pass(admission) => {
+                ResponseFuture::called(self.inner.call(Request::from_parts(head, body)), admission)
+            }
+            Verdict::Refuse(response) => {
+                // Gives back what `poll_ready` reserved, such as a concurrency permit.
+                drop(take_readied(&mut self.inner));
+                ResponseFuture::refused(response)
+            }
+        }
+    }
+}
+
+/// A clone is not ready, so the clone stays behind and the service that was polled moves on.
+fn take_readied<S: Clone>(inner: &mut S) -> S {
+    let clone = inner.clone();
+    std::mem::replace(inner, clone)
+}
+
+impl<S: fmt::Debug> fmt::Debug for SlidingWindow<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SlidingWindow")
+            .field("inner", &self.inner)
+            .field("limiter", &self.policy.limiter)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Lets one tonic service be wrapped by itself, and still be given to `add_service`.
+#[cfg(feature = "tonic")]
+impl<S: tonic::server::NamedService> tonic::server::NamedService for SlidingWindow<S> {
+    const NAME: &'static str = S::NAME;
+}

@@ -1,0 +1,209 @@
+//! Random calls, held against a model that keeps every admission and recounts.
+//!
+//! It shares no arithmetic with the stores. Times are microseconds.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::Bench;
+use crate::store::Window;
+use crate::{Charge, Decision, Limiter, Quota};
+
+const KEY: &str = "key";
+/// Times and lengths are multiples of this, so that calls often land on a window's very edge.
+const GRAIN: u64 = 250;
+
+pub(super) async fn run(bench: &mut Bench) {
+    for seed in 0..64 {
+        let mut rng = Rng::with_seed(seed);
+        // Every fourth run has logs of hundreds of entries, which stores may lay out differently.
+        let (scale, steps) = if seed % 4 == 3 { (40, 1_200) } else { (1, 250) };
+        let slot = rng.bool().then(|| GRAIN * rng.u64(1..6) * scale);
+        let quotas: Vec<_> =
+            (0..rng.usize(1..=3)).map(|_| random_quota(&mut rng, scale, slot)).collect();
+        let limiter = bench.begin(quotas[0]);
+        let max_cost = if rng.bool() { 1 } else { 4 };
+        let mut run = Run { bench, limiter, rng, seed, now: 0, entries: Vec::new() };
+        for _ in 0..steps {
+            run.step(&quotas, scale, max_cost).await;
+        }
+    }
+}
+
+fn random_quota(rng: &mut Rng, scale: u64, slot: Option<u64>) -> Quota {
+    let mut window = || {
+        let length = GRAIN * rng.u64(1..60) * scale;
+        let quota = Quota::new(rng.u64(1..12 * scale), Duration::from_micros(length));
+        match slot {
+            Some(slot) if length > 4 * slot && rng.u8(..4) > 0 => {
+                // Slots of two lengths, where the longer is not a multiple of the shorter.
+                let slot = if rng.u8(..4) == 0 { slot * 3 / 2 } else { slot };
+                quota.resolution(Duration::from_micros(slot))
+            }
+            _ => quota,
+        }
+    };
+    let windows = [window(), window(), window()];
+    windows.into_iter().take(rng.usize(1..=3)).reduce(Quota::and).unwrap()
+}
+
+struct Entry {
+    time: u64,
+    cost: u64,
+    /// The store must hold the entry until then. It may hold it longer.
+    kept_until: u64,
+    /// The latest time that counter mode, under some earlier quota, may have moved it to.
+    latest: u64,
+    charge: Charge,
+}
+
+struct Run<'a> {
+    bench: &'a Bench,
+    limiter: Limiter,
+    rng: Rng,
+    seed: u64,
+    now: u64,
+    entries: Vec<Entry>,
+}
+
+fn micros(length: Duration) -> u64 {
+    length.as_micros() as u64
+}
+
+impl Run<'_> {
+    async fn step(&mut self, quotas: &[Quota], scale: u64, max_cost: u64) {
+        let pause = match self.rng.u64(..100 * scale) {
+            0 => GRAIN * self.rng.u64(..80 * scale),
+            _ => GRAIN * self.rng.u64(..3),
+        };
+        self.advance(pause);
+        match self.rng.u64(..100) {
+            0..8 => self.refund().await,
+            8..12 => self.usage().await,
+            12..16 => self.change_quota(quotas),
+            16 if self.rng.u64(..scale) == 0 => self.reset().await,
+            _ => {
+                let cost = if self.rng.u8(..8) == 0 { self.rng.u64(..=max_cost) } else { 1 };
+                let wait = self.check(cost).await.retry_after();
+                if let Some(wait) = wait.filter(|_| self.rng.u64(..4 * scale) == 0) {
+                    self.advance(micros(wait) - 1);
+                    assert!(!self.check(cost).await.is_allowed(), "{}: in early", self.label());
+                    self.advance(1);
+                    assert!(
+                        self.check(cost).await.is_allowed(),
+                        "{}: wait too short",
+                        self.label()
+                    );
+                }
+            }
+        }
+    }
+
+    fn label(&self) -> String {
+        format!("seed {}, {} at {} µs", self.seed, self.limiter.quota(), self.now)
+    }
+
+    fn advance(&mut self, by: u64) {
+        self.now += by;
+        self.bench.set(Duration::from_micros(self.now));
+    }
+
+    fn slot_end(&self, window: &Window, time: u64) -> u64 {
+        let slot = window.resolution().map_or(1, micros);
+        (self.bench.start + time).div_ceil(slot) * slot - self.bench.start
+    }
+
+    fn expiry(&self, window: &Window, time: u64) -> u64 {
+        self.slot_end(window, time) + micros(window.length())
+    }
+
+    /// The least and the most that may count in `window` at `time`. They differ only after a
+    /// change of quota, which can leave a store with more history than it owes, or with slots.
+    fn counted(&self, window: &Window, time: u64) -> (u64, u64) {
+        let sum = |counts: &dyn Fn(&Entry) -> bool| {
+            self.entries.iter().filter(|entry| counts(entry)).map(|entry| entry.cost).sum()
+        };
+        let least = sum(&|e| e.kept_until > self.now && self.expiry(window, e.time) > time);
+        (least, sum(&|entry| self.expiry(window, entry.latest) > time))
+    }
+
+    /// The least and the most room at `time`, which is negative over a limit.
+    fn room(&self, time: u64) -> (i64, i64) {
+        let quota = self.limiter.quota();
+        quota.windows().iter().fold((i64::MAX, i64::MAX), |(least, most), window| {
+            let (few, many) = self.counted(window, time);
+            let limit = window.limit() as i64;
+            (least.min(limit - many as i64), most.min(limit - few as i64))
+        })
+    }
+
+    async fn check(&mut self, cost: u64) -> Decision {
+        let (least, most) = self.room(self.now);
+        let charge = self.limiter.charge(KEY, cost).await.unwrap();
+        let decision = charge.decision();
+        let context = format!("{}, cost {cost}, room {least}..={most}: {decision:?}", self.label());
+
+        let (needed, quota) = (cost as i64, self.limiter.quota());
+        let spent = if decision.is_allowed() { needed } else { 0 };
+        assert!(if decision.is_allowed() { most >= needed } else { least < needed }, "{context}");
+        let remaining = (least - spent).max(0)..=(most - spent).max(0);
+        assert!(remaining.contains(&(decision.remaining() as i64)), "{context}");
+        let can_fit = quota.windows().iter().all(|window| cost <= window.limit());
+        assert_eq!(
+            decision.retry_after().is_some(),
+            !decision.is_allowed() && can_fit,
+            "{context}"
+        );
+        if let Some(wait) = decision.retry_after() {
+            let due = self.now + micros(wait);
+            assert!(self.room(due).1 >= needed, "{context}: the wait is too short");
+            assert!(self.room(due - 1).0 < needed, "{context}: the wait is too long");
+        }
+
+        if decision.is_allowed() && cost > 0 {
+            let time = self.now;
+            self.entries.push(Entry { time, cost, kept_until: time + 1, latest: time, charge });
+        }
+        for index in 0..self.entries.len() {
+            let Entry { time, kept_until, .. } = self.entries[index];
+            if kept_until > self.now {
+                let expiries = quota.windows().iter().map(|window| self.expiry(window, time));
+                self.entries[index].kept_until = expiries.fold(kept_until, u64::max);
+            }
+        }
+        decision
+    }
+
+    fn change_quota(&mut self, quotas: &[Quota]) {
+        let (old, new) = (self.limiter.quota(), quotas[self.rng.usize(..quotas.len())]);
+        if let Some(longest) = old.windows().last().filter(|_| old != new) {
+            for index in 0..self.entries.len() {
+                let slot_end = self.slot_end(longest, self.entries[index].latest);
+                self.entries[index].latest = slot_end.min(self.now);
+            }
+        }
+        self.limiter.set_quota(new);
+    }
+
+    async fn refund(&mut self) {
+        let recent = self.entries.len().saturating_sub(if self.rng.bool() { 5 } else { 500 });
+        let Some(index) = self.rng.choice(recent..self.entries.len()) else { return };
+        self.entries.remove(index).charge.refund().await.unwrap();
+    }
+
+    async fn usage(&mut self) {
+        let usage = self.limiter.usage(KEY).await.unwrap();
+        for window in self.limiter.quota().windows() {
+            let (least, most) = self.counted(window, self.now);
+            let used = usage.used_in(window.length()).unwrap();
+            assert!((least..=most).contains(&used), "{}: {usage:?}", self.label());
+        }
+    }
+
+    /// The entries stay, at no cost, so that their refunds are still tried.
+    async fn reset(&mut self) {
+        self.limiter.reset(KEY).await.unwrap();
+        self.entries.iter_mut().for_each(|entry| entry.cost = 0);
+    }
+}

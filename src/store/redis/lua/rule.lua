@@ -1,0 +1,102 @@
+-- The rule, step for step as in store/memory/log. Times are microseconds.
+
+local now
+
+-- The first index from `low` on where `reached(index, goal)` holds, or `count`.
+local function search(low, reached, goal)
+  local start, high = low, low
+  while high < count and not reached(high, goal) do
+    low = high + 1
+    high = min(count, low + high - start)
+  end
+  while low < high do
+    local middle = floor((low + high) / 2)
+    if reached(middle, goal) then high = middle else low = middle + 1 end
+  end
+  return low
+end
+
+local function is_from(index, time)
+  return time_of(index) >= time
+end
+
+local function leaves_at_most(index, units)
+  return units_from(index + 1) <= units
+end
+
+local function slot_end(window, time)
+  if window.slot == 0 then return time end
+  return time + -time % window.slot
+end
+
+local function counts_from(window)
+  local edge = now - window.length
+  if window.slot == 0 then return edge + 1 end
+  return edge - edge % window.slot + 1
+end
+
+local function expire()
+  local live = search(first, is_from, now - keep + 1)
+  if live > first then first, holds_from = live, time_of(live - 1) + 1 end
+  if first == count then first, plain, count, holds_from = 0, 0, 0, now end
+end
+
+-- Has the log keep `reach` of history. Returns whether that changed the header.
+local function keep_for(reach)
+  local old_keep, old_reach = keep, shorter_reach
+  if reach >= keep or count == 0 then
+    keep, shorter_reach = reach, 0
+  else
+    if shorter_reach == 0 then shorter_since = now end
+    shorter_reach = max(shorter_reach, reach)
+    if now - shorter_since >= keep then
+      keep, shorter_since = shorter_reach, now
+      shorter_reach = reach < keep and reach or 0
+      return true
+    end
+  end
+  return keep ~= old_keep or shorter_reach ~= old_reach
+end
+
+-- Whether `cost` fits, the units that count, and the wait.
+local function tally(window, cost)
+  local awaited = search(first, is_from, counts_from(window))
+  local used = units_from(awaited)
+  local fits = window.limit > 0 and used + cost <= window.limit
+  if not fits then awaited = search(awaited, leaves_at_most, window.limit - cost) end
+  local time = awaited < count and time_of(awaited) or now
+  return fits, used, slot_end(window, time) + window.length - now
+end
+
+-- Appends an entry, and returns its bytes.
+local function push(cost)
+  count = count + 1
+  if cost == 1 and plain == count - 1 then
+    plain = count
+    return pack('>I7', now)
+  end
+  total = (total + cost) % WRAP
+  return costed_entry(now, cost)
+end
+
+-- Takes `cost` units off the entries from `index` on. Returns what `save` needs.
+local function take(index, cost)
+  local at = offset(index)
+  if cost == 1 and index < plain then
+    local later = bytes(at + FIELD_BYTES, offset(count))
+    plain, count = plain - 1, count - 1
+    return at, later
+  end
+  local kept, units = {}, units_from(index)
+  local taken, left = min(cost, units), max(units - cost, 0)
+  for entry = index, count - 1 do
+    local after = units_from(entry + 1)
+    if after < left then
+      kept[#kept + 1] = costed_entry(time_of(entry), left + taken)
+      left = after
+    end
+  end
+  total, plain, count = (total - taken) % WRAP, min(plain, index), index + #kept
+  return at, table.concat(kept)
+end
+

@@ -1,0 +1,138 @@
+//! The Rust end of the Lua in `lua/`: what a call sends, and what comes back.
+
+use std::fmt::Write;
+use std::sync::LazyLock;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use redis::{Cmd, Script};
+
+use super::Settings;
+use crate::Quota;
+use crate::quota::Nanos;
+use crate::store::{LogId, Tally};
+
+const SOURCE: &str = concat!(
+    include_str!("lua/value.lua"),
+    include_str!("lua/rule.lua"),
+    include_str!("lua/slots.lua"),
+    include_str!("lua/calls.lua"),
+);
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+
+const FORMAT_VERSION: &str = "v1";
+/// Braces would make a hash tag, and send all of a limiter's keys to one node of a cluster.
+const ESCAPED_IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+
+/// Covers the gap between the script's reading of the clock and the one that sets the TTL.
+const TTL_MARGIN_MILLIS: u64 = 100;
+/// A TTL runs on Redis's clock whatever the store reads, and an injected clock may stand still.
+const TTL_MARGIN_MILLIS_CUSTOM_CLOCK: u64 = 60_000;
+
+/// The name of a log's Redis key.
+pub(super) fn key_name(prefix: &str, log: LogId<'_>) -> String {
+    let mut name = String::with_capacity(prefix.len() + log.limiter().len() + 40);
+    let limiter = utf8_percent_encode(log.limiter(), ESCAPED_IN_NAMES);
+    let _infallible = write!(name, "{prefix}{FORMAT_VERSION}:{limiter}:{:032x}", log.digest());
+    name
+}
+
+/// What to do with one key.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Request(Vec<u8>);
+
+impl Request {
+    pub(super) fn check(quota: &Quota, cost: u64) -> Self {
+        // Any cost above the largest limit has the same answer, and this one is exact as a double.
+        Self::new([1, cost.min(Quota::MAX_LIMIT + 1), 0, 0], Some(quota))
+    }
+
+    pub(super) fn usage(quota: &Quota) -> Self {
+        Self::new([2, 0, 0, 0], Some(quota))
+    }
+
+    pub(super) fn refund(cost: u64, time: u64, generation: u64) -> Self {
+        Self::new([3, cost, time, generation], None)
+    }
+
+    pub(super) fn reset() -> Self {
+        Self::new([4, 0, 0, 0], None)
+    }
+
+    fn new(head: [u64; 4], quota: Option<&Quota>) -> Self {
+        let micros = |length: Nanos| length.div_ceil(1_000);
+        let windows = quota.map_or(&[][..], Quota::windows);
+        let mut bytes = Vec::with_capacity(8 * (head.len() + 3 * windows.len()));
+        let windows = windows.iter().flat_map(|w| [w.limit, micros(w.length), micros(w.slot)]);
+        for number in head.into_iter().chain(windows) {
+            bytes.extend((number as f64).to_be_bytes());
+        }
+        Self(bytes)
+    }
+}
+
+/// The script's reply for one key. Refunds and resets leave it empty.
+#[derive(Clone)]
+pub(super) struct Answer(pub(super) Vec<u8>);
+
+impl Answer {
+    fn number(&self, index: usize) -> Option<u64> {
+        let bytes = self.0.get(8 * index..)?.first_chunk()?;
+        Some(f64::from_be_bytes(*bytes) as u64)
+    }
+
+    pub(super) fn is_refusal(&self) -> bool {
+        self.number(0) == Some(1)
+    }
+
+    /// The time on the script's clock, in microseconds.
+    pub(super) fn time(&self) -> u64 {
+        self.number(1).unwrap_or(0)
+    }
+
+    pub(super) fn generation(&self) -> u64 {
+        self.number(2).unwrap_or(0)
+    }
+
+    pub(super) fn tallies(&self) -> impl Iterator<Item = Tally> {
+        (3..).step_by(2).map_while(|at| {
+            let wait_nanos = self.number(at + 1)?.saturating_mul(1_000);
+            Some(Tally { used: self.number(at)?, wait_nanos })
+        })
+    }
+}
+
+/// Whether to send the script's hash, or its source to a server that does not know the hash.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Form {
+    Hash,
+    Source,
+}
+
+/// One run of the script over `calls`.
+pub(super) fn command<'a>(
+    settings: &Settings,
+    form: Form,
+    calls: impl Iterator<Item = (&'a str, &'a Request)> + Clone,
+) -> Cmd {
+    let (time, ttl_margin) = match &settings.clock {
+        Some(clock) => ((clock.now() / 1_000) as f64, TTL_MARGIN_MILLIS_CUSTOM_CLOCK),
+        None => (-1.0, TTL_MARGIN_MILLIS),
+    };
+    let shared = [time, fastrand::u32(..).into(), ttl_margin as f64].map(f64::to_be_bytes);
+
+    let count = calls.clone().count();
+    let mut command = Cmd::with_capacity(4 + 2 * count, 128 * (count + 1));
+    match form {
+        Form::Hash => command.arg("EVALSHA").arg(SCRIPT.get_hash()),
+        Form::Source => command.arg("EVAL").arg(SOURCE),
+    };
+    command.arg(count);
+    for (key, _) in calls.clone() {
+        command.arg(key);
+    }
+    command.arg(shared.as_flattened());
+    for (_, request) in calls {
+        command.arg(request.0.as_slice());
+    }
+    command
+}

@@ -1,0 +1,153 @@
+//! gRPC clients get statuses that they understand.
+
+mod support;
+
+use support::{header, quota, request, send, with_header};
+use tower_sliding_window::{Limiter, MemoryStore, SlidingWindowLayer, key};
+
+async fn call(layer: &SlidingWindowLayer, content_type: &str) -> http::Response<String> {
+    send(layer, with_header(request("POST /a.B/C"), "content-type", content_type)).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_grpc_type_is_refused_in_kind_and_rest_gets_429() {
+    let layer = SlidingWindowLayer::new(quota("1/1500ms"), key::Global);
+    call(&layer, "application/grpc").await;
+    let types = [
+        ("application/grpc", "application/grpc"),
+        ("Application/GRPC+proto", "application/grpc"),
+        ("application/grpc-web+proto", "application/grpc-web"),
+        ("application/grpc-web-text ; charset=utf-8", "application/grpc-web-text"),
+    ];
+    for (asked, answered) in types {
+        let refusal = call(&layer, asked).await;
+        assert_eq!((refusal.status().as_u16(), refusal.body().as_str()), (200, ""));
+        let fields = ["content-type", "grpc-status", "grpc-retry-pushback-ms"];
+        assert_eq!(fields.map(|name| header(&refusal, name)), [answered, "8", "1500"]);
+    }
+    assert_eq!(call(&layer, "application/grpcish").await.status(), 429);
+}
+
+#[tokio::test]
+async fn pushback_fits_32_bits_and_is_negative_when_waiting_cannot_help() {
+    for (text, pushback) in [("1/365d", "2147483647"), ("0/s", "-1")] {
+        let layer = SlidingWindowLayer::new(quota(text), key::Global);
+        call(&layer, "application/grpc").await;
+        assert_eq!(
+            header(&call(&layer, "application/grpc").await, "grpc-retry-pushback-ms"),
+            pushback
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_other_refusals_have_matching_codes() {
+    let full = Limiter::with_store("full", quota("1/s"), MemoryStore::new().max_bytes(0));
+    let no_key = SlidingWindowLayer::new(quota("1/s"), key::Header::new("x-api-key"));
+    let no_peer = SlidingWindowLayer::new(quota("1/s"), key::ClientIp::new());
+    for (layer, code) in
+        [(no_key, "3"), (no_peer, "13"), (SlidingWindowLayer::new(full, key::Global), "14")]
+    {
+        let mut request = with_header(request("POST /a.B/C"), "content-type", "application/grpc");
+        request.extensions_mut().clear();
+        assert_eq!(header(&send(&layer, request).await, "grpc-status"), code);
+    }
+}
+
+#[cfg(feature = "tonic")]
+mod tonic_server {
+    use std::sync::Arc;
+
+    use futures_util::StreamExt;
+    use tokio::net::TcpListener;
+    use tokio_rustls::rustls;
+    use tonic::transport::server::TcpIncoming;
+    use tonic::transport::{
+        Certificate, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig,
+    };
+    use tonic_health::pb::HealthCheckRequest;
+    use tonic_health::pb::health_client::HealthClient;
+    use tower::Layer;
+
+    use super::*;
+
+    fn layer() -> SlidingWindowLayer {
+        SlidingWindowLayer::new(quota("99/s"), key::ClientIp::new())
+            .route("/grpc.health.v1.Health/{method}", quota("1/60s"))
+    }
+
+    async fn listen(scheme: &str) -> (TcpIncoming, Endpoint) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("{scheme}://{}", listener.local_addr().unwrap());
+        (listener.into(), url.parse().unwrap())
+    }
+
+    async fn assert_second_call_is_exhausted(endpoint: Endpoint) {
+        let mut client = HealthClient::new(endpoint.connect().await.unwrap());
+        let reply = client.check(HealthCheckRequest::default()).await.unwrap();
+        assert!(reply.metadata().contains_key("ratelimit"));
+
+        let status = client.check(HealthCheckRequest::default()).await.unwrap_err();
+        assert_eq!(status.code(), tonic::Code::ResourceExhausted);
+        assert!(status.message().starts_with("Rate limit exceeded. Retry in "));
+        let pushback = status.metadata().get("grpc-retry-pushback-ms").unwrap();
+        assert!((1..=60_000).contains(&pushback.to_str().unwrap().parse().unwrap()));
+        let stream = client.watch(HealthCheckRequest::default()).await;
+        assert_eq!(stream.unwrap_err().code(), tonic::Code::ResourceExhausted);
+    }
+
+    #[tokio::test]
+    async fn around_the_server() {
+        let (incoming, endpoint) = listen("http").await;
+        let (_, health) = tonic_health::server::health_reporter();
+        tokio::spawn(
+            Server::builder().layer(layer()).add_service(health).serve_with_incoming(incoming),
+        );
+        assert_second_call_is_exhausted(endpoint).await;
+    }
+
+    #[tokio::test]
+    async fn around_one_service() {
+        let (incoming, endpoint) = listen("http").await;
+        let health = layer().layer(tonic_health::server::health_reporter().1);
+        tokio::spawn(Server::builder().add_service(health).serve_with_incoming(incoming));
+        assert_second_call_is_exhausted(endpoint).await;
+    }
+
+    #[tokio::test]
+    async fn under_tonics_tls_and_under_the_users_own() {
+        let issued = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+        let authority = Certificate::from_pem(issued.cert.pem());
+        let trust = ClientTlsConfig::new().ca_certificate(authority).domain_name("localhost");
+        let (_, health) = tonic_health::server::health_reporter();
+
+        let (incoming, endpoint) = listen("https").await;
+        let identity = Identity::from_pem(issued.cert.pem(), issued.signing_key.serialize_pem());
+        let server =
+            Server::builder().tls_config(ServerTlsConfig::new().identity(identity)).unwrap();
+        tokio::spawn(
+            server.layer(layer()).add_service(health.clone()).serve_with_incoming(incoming),
+        );
+        assert_second_call_is_exhausted(endpoint.tls_config(trust.clone()).unwrap()).await;
+
+        #[allow(deprecated, reason = "ring builds in seconds, and any provider does here")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let mut config = rustls::ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_single_cert(
+                vec![issued.cert.der().clone()],
+                issued.signing_key.serialize_der().try_into().unwrap(),
+            )
+            .unwrap();
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+        let (incoming, endpoint) = listen("https").await;
+        let incoming = incoming.then(move |stream| acceptor.accept(stream.unwrap()));
+        tokio::spawn(
+            Server::builder().layer(layer()).add_service(health).serve_with_incoming(incoming),
+        );
+        assert_second_call_is_exhausted(endpoint.tls_config(trust).unwrap()).await;
+    }
+}

@@ -1,0 +1,279 @@
+//! The memory store is exact, keeps to its cap, and cleans up by itself.
+
+mod support;
+
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use support::{Clock, Logs, most_in_any_window, quota, secs};
+use tower_sliding_window::store::conformance;
+use tower_sliding_window::{Decision, Error, ErrorKind, Key, Limiter, MemoryStore, Quota};
+
+/// No runtime is running, so this also shows that decisions are ready at once.
+fn try_check(limiter: &Limiter, key: impl Into<Key>, cost: u64) -> Result<Decision, Error> {
+    limiter.check_n(key, cost).now_or_never().unwrap()
+}
+
+fn admits(limiter: &Limiter, key: impl Into<Key>) -> bool {
+    try_check(limiter, key, 1).unwrap().is_allowed()
+}
+
+fn used(limiter: &Limiter, key: impl Into<Key>) -> u64 {
+    limiter.usage(key).now_or_never().unwrap().unwrap().used()
+}
+
+fn set_up(quota: Quota, max_bytes: usize) -> (Limiter, MemoryStore, Clock) {
+    let clock = Clock::default();
+    let store = MemoryStore::new().max_bytes(max_bytes).clock(clock.reader());
+    (Limiter::with_store("test", quota, store.clone()), store, clock)
+}
+
+/// Has a light client call once a second.
+fn idle(store: &MemoryStore, clock: &Clock, seconds: u64) {
+    let light = Limiter::with_store("light", quota("1/s"), store.clone());
+    for _ in 0..seconds {
+        clock.advance(secs(1));
+        assert!(admits(&light, "client"));
+    }
+}
+
+const ROOMY: usize = 512 << 20;
+
+#[tokio::test]
+async fn conforms() {
+    conformance::run(|clock| MemoryStore::new().clock(clock)).await;
+}
+
+#[tokio::test]
+#[should_panic = "assertion"]
+async fn the_conformance_suite_catches_a_clock_that_is_a_millisecond_coarse() {
+    let coarse = |time: Duration| Duration::from_millis(time.as_millis() as u64);
+    conformance::run(|clock| MemoryStore::new().clock(move || coarse(clock()))).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn paused_time_works_with_no_set_up() {
+    let limiter = Limiter::new(Quota::per_day(1));
+    assert!(admits(&limiter, "key"));
+    tokio::time::advance(secs(86_399)).await;
+    assert_eq!(try_check(&limiter, "key", 1).unwrap().retry_after(), Some(secs(1)));
+    tokio::time::advance(secs(1)).await;
+    assert!(admits(&limiter, "key"));
+}
+
+#[test]
+fn an_absurd_clock_does_not_overflow() {
+    let store = MemoryStore::new().clock(|| Duration::MAX);
+    let limiter = Limiter::with_store("test", Quota::new(1, Quota::MAX_WINDOW), store);
+    assert!(admits(&limiter, "key"));
+    assert_eq!(try_check(&limiter, "key", 1).unwrap().retry_after(), Some(Quota::MAX_WINDOW));
+}
+
+#[test]
+fn racing_threads_admit_exactly_the_limit_with_time_frozen() {
+    let (limiter, ..) = set_up(quota("1000/min"), ROOMY);
+    let start = Barrier::new(8);
+    let admitted: usize = std::thread::scope(|scope| {
+        let race = || {
+            start.wait();
+            (0..2_000).filter(|_| admits(&limiter, "key")).count()
+        };
+        let racers: Vec<_> = (0..8).map(|_| scope.spawn(race)).collect();
+        racers.into_iter().map(|racer| racer.join().unwrap()).sum()
+    });
+    assert_eq!(admitted, 1000);
+}
+
+#[test]
+fn racing_threads_fill_each_window_exactly_while_time_moves_and_clean_up_runs() {
+    // Every reading is a millisecond later than the last, so 80 s pass, with sweeps all the way.
+    static TICKS: AtomicU64 = AtomicU64::new(0);
+    let store = MemoryStore::new().clock(|| Duration::from_millis(TICKS.fetch_add(1, SeqCst)));
+    let window = Duration::from_millis(100);
+    let (limiter, admissions) = support::recording(Quota::new(10, window), store.clone());
+    std::thread::scope(|scope| {
+        for thread in 0..4 {
+            let limiter = &limiter;
+            let churn = Limiter::with_store("churn", quota("1/10ms"), store.clone());
+            scope.spawn(move || {
+                for request in 0..10_000 {
+                    admits(limiter, "key");
+                    assert!(admits(&churn, thread << 32 | request));
+                }
+            });
+        }
+    });
+    let times = admissions.take();
+    assert!(times.len() > 2_000, "only {} admissions", times.len());
+    assert_eq!(most_in_any_window(times, window), 10);
+    assert!(store.keys_held() < 20_000, "{} of 40,000 keys are left", store.keys_held());
+}
+
+#[test]
+fn a_stale_clock_reading_admits_nothing_extra() {
+    let (limiter, _, clock) = set_up(quota("1/10s"), ROOMY);
+    assert!(admits(&limiter, "key"));
+    // One thread expires the entry at 10. Another read the clock at 9, and gets the lock second.
+    clock.set(secs(10));
+    assert_eq!(used(&limiter, "key"), 0);
+    clock.set(secs(9));
+    assert!(admits(&limiter, "key"));
+    clock.set(secs(19));
+    assert!(!admits(&limiter, "key"), "the admission took place at 10");
+}
+
+#[test]
+fn idle_keys_are_dropped_and_live_ones_kept() {
+    let (limiter, store, clock) = set_up(quota("100/min"), ROOMY);
+    let yearly = Limiter::with_store("yearly", quota("5/365d"), store.clone());
+    assert!((0..5).all(|_| admits(&yearly, "key")));
+    assert!((0..50_000).all(|key| admits(&limiter, key) && admits(&limiter, key)));
+    let flooded = store.bytes_held();
+
+    idle(&store, &clock, 59);
+    assert_eq!(used(&limiter, 7), 2);
+    assert!(store.keys_held() > 50_000);
+    idle(&store, &clock, 32);
+    assert!(store.keys_held() <= 2);
+    assert!(store.bytes_held() < flooded / 100);
+    for day in [30, 364] {
+        clock.set(secs(day * 86_400));
+        idle(&store, &clock, 31);
+        assert!(!admits(&yearly, "key"));
+    }
+}
+
+#[test]
+fn after_a_lull_a_few_calls_clean_up_but_no_single_one_does() {
+    let (limiter, store, clock) = set_up(quota("1/min"), ROOMY);
+    assert!((0..20_000).all(|key| admits(&limiter, key)));
+    clock.advance(secs(600));
+    used(&limiter, "light");
+    assert!((16_000..19_000).contains(&store.keys_held()), "{}", store.keys_held());
+    assert!((0..7).all(|_| used(&limiter, "light") == 0));
+    assert_eq!((store.keys_held(), store.bytes_held()), (0, 0));
+}
+
+#[test]
+fn churn_holds_memory_in_step_with_the_live_keys() {
+    let (limiter, store, clock) = set_up(quota("1/100ms"), ROOMY);
+    for key in 0..200_000 {
+        clock.advance(Duration::from_micros(10));
+        assert!(admits(&limiter, key));
+    }
+    assert!(store.keys_held() < 40_000, "{} keys for 10,000 live ones", store.keys_held());
+}
+
+#[test]
+fn a_flood_stops_at_the_cap_and_evicts_nobody() {
+    for cap in [4 << 10, 1 << 20] {
+        let logs = Logs::capture(tracing::Level::INFO);
+        let (limiter, store, clock) = set_up(quota("2/min"), cap);
+        assert!(admits(&limiter, "blocked") && admits(&limiter, "blocked"));
+        assert!(admits(&limiter, "known"));
+
+        let errors: Vec<_> =
+            (0..50_000).filter_map(|key| try_check(&limiter, key, 1).err()).collect();
+        assert!(errors.len() > 30_000 && errors.iter().all(|e| e.kind() == ErrorKind::StoreFull));
+        assert!((cap * 3 / 4..=cap).contains(&store.bytes_held()), "{store:?}");
+        assert!(store.keys_held() > cap / 128);
+        assert_eq!(logs.count("max_bytes"), 1);
+        assert!(!admits(&limiter, "blocked"));
+        assert!(admits(&limiter, "known"));
+
+        clock.advance(secs(60));
+        assert!((0..cap as u64 / 256).all(|key| admits(&limiter, key + 100_000)));
+    }
+}
+
+#[test]
+fn known_keys_cannot_grow_far_past_the_cap() {
+    let cap = 64 << 10;
+    let costs_and_quotas = [(1, "1000000/day"), (2, "1000000/day"), (1, "9/s, 1000000/day @ 2s")];
+    for ((cost, text), keys) in costs_and_quotas.into_iter().flat_map(|it| [(it, 1), (it, 100)]) {
+        let (limiter, store, clock) = set_up(quota(text), cap);
+        let mut admitted = 0;
+        for request in 0..20_000 {
+            clock.advance(Duration::from_millis(900));
+            admitted += u64::from(try_check(&limiter, request % keys, cost).is_ok());
+            assert!(store.bytes_held() <= cap + cap / 5, "{text}: {store:?}");
+        }
+        assert!((1_000..20_000).contains(&admitted), "{text}: {admitted}");
+        assert_eq!((0..keys).map(|key| used(&limiter, key)).sum::<u64>(), admitted * cost);
+    }
+}
+
+#[test]
+fn refusals_and_looks_make_no_keys() {
+    let (limiter, store, _) = set_up(quota("1/min"), ROOMY);
+    for key in 0..100 {
+        assert!(!try_check(&limiter, key, 2).unwrap().is_allowed());
+        assert_eq!(used(&limiter, key), 0);
+        limiter.reset(key).now_or_never().unwrap().unwrap();
+    }
+    assert_eq!((store.keys_held(), store.bytes_held()), (0, 0));
+}
+
+#[test]
+fn a_reset_key_is_dropped_long_before_its_window_ends() {
+    let (limiter, store, clock) = set_up(quota("1/day"), ROOMY);
+    assert!((0..100).all(|key| admits(&limiter, key)));
+    (0..100).for_each(|key| limiter.reset(key).now_or_never().unwrap().unwrap());
+    idle(&store, &clock, 31);
+    assert!(store.keys_held() <= 1);
+}
+
+#[test]
+fn a_full_log_takes_eight_bytes_a_request_and_shrinks_when_traffic_does() {
+    let (limiter, store, clock) = set_up(quota("1100/min"), ROOMY);
+    assert!((0..1_100).all(|_| admits(&limiter, "key")));
+    assert!((8_800..9_000).contains(&store.bytes_held()), "{store:?}");
+    for _ in 0..12 {
+        clock.advance(secs(10));
+        admits(&limiter, "key");
+    }
+    assert!(store.bytes_held() < 500, "{store:?}");
+}
+
+#[test]
+fn a_cost_is_one_entry() {
+    let (limiter, store, _) = set_up(quota("70000/day"), ROOMY);
+    assert!((0..7).all(|_| try_check(&limiter, "key", 10_000).unwrap().is_allowed()));
+    assert!(store.bytes_held() < 500, "{store:?}");
+}
+
+#[test]
+fn counter_mode_memory_follows_the_slots_and_not_the_traffic() {
+    let quotas = [
+        ("1000000/day @ 1m", 34_000),
+        ("100/s, 1000000/day @ 1m", 34_000),
+        ("100/s, 9000/min @ 1s, 1000000/day @ 1m", 34_000),
+        ("100/10s, 1000000/hour @ 1m", 4_500),
+    ];
+    for (text, most_bytes) in quotas {
+        let (limiter, store, clock) = set_up(quota(text), ROOMY);
+        for _ in 0..200_000 {
+            clock.advance(Duration::from_millis(700));
+            assert!(admits(&limiter, "key"));
+            assert!(store.bytes_held() <= most_bytes, "{text}: {store:?}");
+        }
+    }
+}
+
+#[test]
+fn history_for_a_longer_window_is_let_go_once_that_window_is_out_of_use() {
+    let (limiter, store, clock) = set_up(quota("100/min"), ROOMY);
+    let with = |text| Limiter::with_store("test", quota(text), store.clone());
+    assert!(admits(&limiter, "key"));
+    let (every_second, every_ten) = (with("100/s"), with("100/10s"));
+    let mut held = Vec::new();
+    for second in 1..=80 {
+        clock.set(secs(second));
+        assert!(admits(if second == 30 { &every_ten } else { &every_second }, "key"));
+        held.push(used(&limiter, "key"));
+    }
+    // A minute after the first shorter check, the longest of the shorter windows takes over.
+    assert_eq!([held[59], held[60], held[69], held[70], held[79]], [60, 10, 10, 1, 1]);
+}

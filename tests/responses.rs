@@ -1,0 +1,203 @@
+//! What clients are told: the 429, the rate limit headers, and the layer's other answers.
+
+mod support;
+
+use std::time::Duration;
+
+use http::{Response, StatusCode};
+use serde_json::json;
+use support::{Logs, answer, collect, header, json, quota, request, secs, send, with_header};
+use tokio::time::advance;
+use tower::{ServiceBuilder, ServiceExt};
+use tower_sliding_window::{
+    Decision, Error, ErrorKind, Headers, Key, KeyExtractor, Limiter, MemoryStore,
+    SlidingWindowLayer, key,
+};
+
+fn layer(text: &str) -> SlidingWindowLayer {
+    SlidingWindowLayer::new(quota(text), key::ClientIp::new())
+}
+
+async fn through(outer: &SlidingWindowLayer, inner: &SlidingWindowLayer) -> Response<String> {
+    let service = ServiceBuilder::new().layer(outer).layer(inner).service_fn(answer);
+    collect(service.oneshot(request("/")).await.unwrap()).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_says_when_to_come_back() {
+    let layer = layer("2/60s");
+    let first = send(&layer, request("/")).await;
+    assert_eq!(header(&first, "ratelimit-policy"), r#""default";q=2;w=60"#);
+    assert_eq!(header(&first, "ratelimit"), r#""default";r=1;t=60"#);
+    assert_eq!(header(&first, "retry-after"), "");
+    advance(secs(10)).await;
+    assert_eq!(header(&send(&layer, request("/")).await, "ratelimit"), r#""default";r=0;t=50"#);
+    advance(secs(10)).await;
+
+    let refusal = send(&layer, request("/")).await;
+    assert_eq!(refusal.status(), 429);
+    assert_eq!(header(&refusal, "retry-after"), "40");
+    assert_eq!(header(&refusal, "ratelimit"), r#""default";r=0;t=40"#);
+    assert_eq!(header(&refusal, "content-type"), "application/problem+json");
+    let problem = json!({
+        "type": "https://iana.org/assignments/http-problem-types#quota-exceeded",
+        "title": "Too Many Requests",
+        "status": 429,
+        "detail": "Rate limit exceeded. Retry in 40 s.",
+        "violated-policies": ["default"],
+    });
+    assert_eq!(json(&refusal), problem);
+}
+
+#[tokio::test(start_paused = true)]
+async fn retry_after_is_rounded_up_and_is_enough() {
+    for (millis, expected) in [(100, 2), (1_000, 1), (1_800, 1)] {
+        let layer = layer("1/2s");
+        send(&layer, request("/")).await;
+        advance(Duration::from_millis(millis)).await;
+        assert_eq!(header(&send(&layer, request("/")).await, "retry-after"), expected.to_string());
+        advance(secs(expected)).await;
+        assert_eq!(send(&layer, request("/")).await.status(), 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_style_sends_its_own_headers() {
+    let styles: [(Headers, &[&str]); 4] = [
+        (
+            Headers::Draft11,
+            &[r#"ratelimit-policy: "default";q=1;w=60"#, r#"ratelimit: "default";r=0;t=60"#],
+        ),
+        (
+            Headers::Draft12,
+            &[r#"ratelimit-policy: "default";q=1;w=60"#, r#"ratelimit: "default";a=0;w=60"#],
+        ),
+        (
+            Headers::XRateLimit,
+            &["x-ratelimit-limit: 1", "x-ratelimit-remaining: 0", "x-ratelimit-reset: 60"],
+        ),
+        (Headers::None, &[]),
+    ];
+    for (style, expected) in styles {
+        let layer = layer("1/min").headers(style);
+        for (status, retry_after) in [(200, ""), (429, "60")] {
+            let response = send(&layer, request("/")).await;
+            let names =
+                response.headers().keys().filter(|name| name.as_str().contains("ratelimit"));
+            let lines: Vec<_> =
+                names.map(|name| format!("{name}: {}", header(&response, name.as_str()))).collect();
+            assert_eq!(lines, expected);
+            assert_eq!(response.status(), status);
+            assert_eq!(header(&response, "retry-after"), retry_after);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn several_windows_are_all_listed_and_the_tightest_speaks() {
+    let layer = layer("2/500ms, 3/min");
+    let first = send(&layer, request("/")).await;
+    assert_eq!(header(&first, "ratelimit-policy"), r#""default-500ms";q=2, "default-1m";q=3;w=60"#);
+    assert_eq!(header(&first, "ratelimit"), r#""default-500ms";r=1;t=1"#);
+    advance(secs(1)).await;
+    assert_eq!(header(&send(&layer, request("/")).await, "ratelimit"), r#""default-1m";r=1;t=59"#);
+    send(&layer, request("/")).await;
+
+    let refusal = send(&layer, request("/")).await;
+    assert_eq!(header(&refusal, "ratelimit"), r#""default-1m";r=0;t=59"#);
+    assert_eq!(json(&refusal)["violated-policies"], json!(["default-500ms", "default-1m"]));
+    advance(secs(1)).await;
+    assert_eq!(json(&send(&layer, request("/")).await)["violated-policies"], json!(["default-1m"]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn stacked_layers_list_both_under_distinct_names() {
+    let (outer, inner) = (layer("100/60s"), layer("1/60s"));
+    through(&outer, &inner).await;
+    advance(secs(5)).await;
+    let refusal = through(&outer, &inner).await;
+    assert_eq!(header(&refusal, "retry-after"), "55");
+    assert_eq!(header(&refusal, "ratelimit"), r#""default";r=0;t=55, "default-2";r=98;t=55"#);
+    assert_eq!(
+        header(&refusal, "ratelimit-policy"),
+        r#""default";q=1;w=60, "default-2";q=100;w=60"#
+    );
+
+    let shouting = Limiter::with_store("DEFAULT", quota("9/min"), MemoryStore::new());
+    let refusal = through(&SlidingWindowLayer::new(shouting, key::Global), &inner).await;
+    assert!(header(&refusal, "ratelimit").contains("DEFAULT-2"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_stacked_legacy_headers_the_tightest_stays() {
+    let legacy = |text| layer(text).headers(Headers::XRateLimit);
+    for [outer, inner] in [["100/60s", "1/30s"], ["1/30s", "100/60s"], ["1/30s", "1/9s"]] {
+        let response = through(&legacy(outer), &legacy(inner)).await;
+        let fields =
+            ["limit", "remaining", "reset"].map(|f| header(&response, &format!("x-ratelimit-{f}")));
+        assert_eq!(fields, ["1", "0", "30"]);
+    }
+}
+
+#[tokio::test]
+async fn a_cost_that_can_never_fit_says_so() {
+    let layer = layer("10/60s").cost_fn(|request| request.uri.path()[1..].parse().unwrap());
+    send(&layer, request("/5")).await;
+    let refusal = send(&layer, request("/100")).await;
+    assert_eq!(refusal.status(), 429);
+    assert_eq!(header(&refusal, "retry-after"), "");
+    assert_eq!(header(&refusal, "ratelimit"), r#""default";r=5"#);
+    assert!(refusal.body().contains("can never fit"));
+    assert_eq!(send(&layer, request("/5")).await.status(), 200);
+}
+
+#[tokio::test]
+async fn names_and_messages_stay_text() {
+    let name = r#"a "b" \ c"#;
+    let limiter = Limiter::with_store(name, quota("0/s"), MemoryStore::new());
+    let refusal = send(&SlidingWindowLayer::new(limiter, key::Global), request("/")).await;
+    assert_eq!(header(&refusal, "ratelimit"), r#""a \"b\" \\ c";r=0"#);
+    assert_eq!(json(&refusal)["violated-policies"], json!([name]));
+
+    struct Rude;
+    impl KeyExtractor for Rude {
+        fn extract(&self, _: &http::request::Parts) -> Result<Key, Error> {
+            Err(Error::new(ErrorKind::InvalidKey, "\"100%\"\r\nü"))
+        }
+    }
+    let layer = SlidingWindowLayer::new(quota("1/s"), Rude);
+    assert_eq!(json(&send(&layer, request("/")).await)["detail"], "\"100%\"  ü");
+    let call = send(&layer, with_header(request("/"), "content-type", "application/grpc")).await;
+    assert_eq!(header(&call, "grpc-message"), "\"100%25\"%0D%0A%C3%BC");
+}
+
+#[tokio::test]
+async fn a_hook_replaces_the_response_and_sees_the_cause() {
+    let layer = SlidingWindowLayer::new(quota("0/s"), key::Header::new("x-api-key")).on_refusal(
+        |request, mut response| {
+            let limit = response.extensions().get().map(Decision::limit);
+            let kind = response.extensions().get().map(Error::kind);
+            *response.status_mut() = StatusCode::FORBIDDEN;
+            response.map(|_| format!("{} {limit:?} {kind:?}", request.uri))
+        },
+    );
+    let refusal = send(&layer, with_header(request("/a"), "x-api-key", "k")).await;
+    assert_eq!((refusal.status().as_u16(), refusal.body().as_str()), (403, "/a Some(0) None"));
+    assert_eq!(send(&layer, request("/b")).await.body(), "/b None Some(MissingKey)");
+}
+
+#[tokio::test]
+async fn a_full_store_answers_503_to_new_keys_and_logs_once() {
+    let logs = Logs::capture(tracing::Level::INFO);
+    let limiter = Limiter::with_store("api", quota("1/min"), MemoryStore::new().max_bytes(4096));
+    let layer = SlidingWindowLayer::new(limiter, key::Header::new("x-api-key"));
+    let from = |client: u32| with_header(request("/"), "x-api-key", &client.to_string());
+    for client in 0..200 {
+        send(&layer, from(client)).await;
+    }
+    let turned_away = send(&layer, from(200)).await;
+    assert_eq!(turned_away.status(), 503);
+    assert!(json(&turned_away)["detail"].as_str().unwrap().contains("full"));
+    assert_eq!(send(&layer, from(0)).await.status(), 429);
+    assert_eq!(logs.text().lines().count(), 1);
+}

@@ -1,0 +1,275 @@
+//! What the test files share. Each uses only a part.
+#![allow(dead_code)]
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper_util::rt::TokioIo;
+use tower::{Layer, ServiceExt, service_fn};
+use tower_sliding_window::store::{LogId, Receipt, Reply};
+use tower_sliding_window::{
+    Decision, Limiter, MemoryStore, Quota, SlidingWindowLayer, Store, Usage,
+};
+use tracing::Level;
+use tracing::subscriber::DefaultGuard;
+
+pub type TestRequest = Request<Full<Bytes>>;
+
+pub fn quota(text: &str) -> Quota {
+    text.parse().unwrap()
+}
+
+pub fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+/// A request such as `"POST /login"` from 192.0.2.1.
+pub fn request(line: &str) -> TestRequest {
+    let (method, uri) = line.split_once(' ').unwrap_or(("GET", line));
+    let peer = SocketAddr::from(([192, 0, 2, 1], 4000));
+    Request::builder().method(method).uri(uri).extension(peer).body(Full::default()).unwrap()
+}
+
+pub fn with_header(mut request: TestRequest, name: &'static str, value: &str) -> TestRequest {
+    request.headers_mut().append(name, value.parse().unwrap());
+    request
+}
+
+/// Sends a request through `layer` to a service that answers `/status/401` with 401, and anything
+/// else with 200.
+pub async fn send(layer: &SlidingWindowLayer, request: TestRequest) -> Response<String> {
+    collect(layer.layer(service_fn(answer)).oneshot(request).await.unwrap()).await
+}
+
+pub async fn answer(request: TestRequest) -> Result<Response<Full<Bytes>>, Infallible> {
+    let status = request.uri().path().strip_prefix("/status/").unwrap_or("200");
+    Ok(Response::builder().status(status).body("inner".into()).unwrap())
+}
+
+pub async fn statuses(layer: &SlidingWindowLayer, lines: &[&str]) -> Vec<u16> {
+    let mut statuses = Vec::new();
+    for line in lines {
+        statuses.push(send(layer, request(line)).await.status().as_u16());
+    }
+    statuses
+}
+
+pub async fn collect<B>(response: Response<B>) -> Response<String>
+where
+    B: http_body::Body<Error: std::fmt::Debug>,
+{
+    let (head, body) = response.into_parts();
+    let bytes = body.collect().await.unwrap().to_bytes();
+    Response::from_parts(head, String::from_utf8_lossy(&bytes).into())
+}
+
+/// All the lines of a header, joined as a client would.
+pub fn header<B>(response: &Response<B>, name: &str) -> String {
+    let lines = response.headers().get_all(name).iter().map(|line| line.to_str().unwrap());
+    lines.collect::<Vec<_>>().join(", ")
+}
+
+pub fn json(response: &Response<String>) -> serde_json::Value {
+    serde_json::from_str(response.body()).unwrap()
+}
+
+/// An HTTP/1 connection over a real socket.
+pub struct Client(hyper::client::conn::http1::SendRequest<Full<Bytes>>);
+
+impl Client {
+    pub async fn connect(address: SocketAddr) -> Self {
+        Self::over(tokio::net::TcpStream::connect(address).await.unwrap()).await
+    }
+
+    pub async fn over(
+        stream: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + Send + 'static,
+    ) -> Self {
+        let (sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.unwrap();
+        tokio::spawn(connection);
+        Self(sender)
+    }
+
+    pub async fn send(&mut self, request: TestRequest) -> Response<String> {
+        self.0.ready().await.unwrap();
+        let request = with_header(request, "host", "localhost");
+        collect(self.0.send_request(request).await.unwrap()).await
+    }
+}
+
+/// Serves `app` on a free loopback port until the test's runtime ends.
+pub async fn serve(app: axum::Router) -> SocketAddr {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let service = app.into_make_service_with_connect_info::<SocketAddr>();
+    tokio::spawn(async { axum::serve(listener, service).await });
+    address
+}
+
+/// A clock that moves only when told to.
+#[derive(Clone, Default)]
+pub struct Clock(Arc<AtomicU64>);
+
+impl Clock {
+    pub fn set(&self, time: Duration) {
+        self.0.store(time.as_nanos() as u64, SeqCst);
+    }
+
+    pub fn advance(&self, by: Duration) {
+        self.0.fetch_add(by.as_nanos() as u64, SeqCst);
+    }
+
+    pub fn reader(&self) -> impl Fn() -> Duration + Send + Sync + use<> {
+        let nanos = self.0.clone();
+        move || Duration::from_nanos(nanos.load(SeqCst))
+    }
+}
+
+/// A store that acts at once but answers 10 ms later, as a remote one does, and counts its checks.
+#[derive(Clone, Default)]
+pub struct SlowStore {
+    memory: MemoryStore,
+    checks: Arc<AtomicU64>,
+}
+
+impl SlowStore {
+    pub fn checks(&self) -> u64 {
+        self.checks.load(SeqCst)
+    }
+
+    fn delay<T: Send + 'static>(reply: Reply<T>) -> Reply<T> {
+        Reply::later(async {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            reply.await
+        })
+    }
+}
+
+impl Store for SlowStore {
+    fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
+        self.checks.fetch_add(1, SeqCst);
+        Self::delay(self.memory.check(log, quota, cost))
+    }
+
+    fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
+        Self::delay(self.memory.refund(log, receipt, cost))
+    }
+
+    fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
+        Self::delay(self.memory.usage(log, quota))
+    }
+
+    fn reset(&self, log: LogId<'_>) -> Reply<()> {
+        Self::delay(self.memory.reset(log))
+    }
+}
+
+/// The log lines of this thread, for as long as this lives.
+pub struct Logs {
+    text: Arc<Mutex<Vec<u8>>>,
+    _guard: DefaultGuard,
+    _second: tracing::Dispatch,
+}
+
+struct LogWriter(Arc<Mutex<Vec<u8>>>);
+
+impl io::Write for LogWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Logs {
+    pub fn capture(level: Level) -> Self {
+        // With one subscriber in the process, tracing lets whichever thread comes first switch a
+        // log statement off for all. With two, it asks each thread's own.
+        let second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
+        let text = Arc::new(Mutex::new(Vec::new()));
+        let shared = text.clone();
+        let subscriber = tracing_subscriber::fmt()
+            .with_max_level(level)
+            .with_ansi(false)
+            .with_writer(move || LogWriter(shared.clone()));
+        Self {
+            text,
+            _guard: tracing::subscriber::set_default(subscriber.finish()),
+            _second: second,
+        }
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8(self.text.lock().unwrap().clone()).unwrap()
+    }
+
+    pub fn count(&self, words: &str) -> usize {
+        self.text().lines().filter(|line| line.contains(words)).count()
+    }
+}
+
+/// The most of `times` that any interval of length `window` holds.
+pub fn most_in_any_window(mut times: Vec<Duration>, window: Duration) -> usize {
+    times.sort();
+    let from = |start: usize| times[start..].partition_point(|&time| time < times[start] + window);
+    (0..times.len()).map(from).max().unwrap_or(0)
+}
+
+/// The message that `build` panics with.
+pub fn panic_message<T>(build: impl FnOnce() -> T) -> String {
+    let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(build)).err();
+    let panic = panic.expect("expected a panic");
+    let literal = || panic.downcast_ref::<&str>().unwrap().to_string();
+    panic.downcast_ref::<String>().cloned().unwrap_or_else(literal)
+}
+
+/// The times, on the store's own clock, at which a limiter admitted.
+#[derive(Clone, Default)]
+pub struct Admissions(Arc<Mutex<Vec<Duration>>>);
+
+impl Admissions {
+    pub fn take(&self) -> Vec<Duration> {
+        std::mem::take(&mut self.0.lock().unwrap())
+    }
+}
+
+/// A limiter on a memory store, whose receipts begin with the time of the admission.
+pub fn recording(quota: Quota, store: MemoryStore) -> (Limiter, Admissions) {
+    struct Recording(MemoryStore, Admissions);
+
+    impl Store for Recording {
+        fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
+            let reply = self.0.check(log, quota, cost);
+            if let Reply::Ready(Ok((decision, Receipt([nanos, ..])))) = &reply
+                && decision.is_allowed()
+            {
+                self.1.0.lock().unwrap().push(Duration::from_nanos(*nanos));
+            }
+            reply
+        }
+
+        fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
+            self.0.refund(log, receipt, cost)
+        }
+
+        fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
+            self.0.usage(log, quota)
+        }
+
+        fn reset(&self, log: LogId<'_>) -> Reply<()> {
+            self.0.reset(log)
+        }
+    }
+
+    let admissions = Admissions::default();
+    (Limiter::with_store("recorded", quota, Recording(store, admissions.clone())), admissions)
+}

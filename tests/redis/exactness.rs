@@ -1,0 +1,201 @@
+//! Redis gives the memory store's answers, to every replica.
+
+use std::cell::Cell;
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tower_sliding_window::store::{LogId, Receipt, Reply, conformance};
+use tower_sliding_window::{
+    Decision, Limiter, MemoryStore, Quota, RedisStore, SlidingWindowLayer, Store, Usage, key,
+};
+
+use crate::servers::{Server, eventually, limiter, strict};
+use crate::support::{Clock, quota, secs, statuses};
+
+#[tokio::test]
+async fn conforms() {
+    let server = Server::start("").await;
+    conformance::run(|clock| strict(&server.url()).clock(clock)).await;
+}
+
+/// Asks both stores and compares, which also covers what the model leaves open.
+struct Both(RedisStore, MemoryStore);
+
+fn same<T: PartialEq + Debug + Send + 'static>(redis: Reply<T>, memory: Reply<T>) -> Reply<T> {
+    Reply::later(async {
+        let (answer, expected) = (redis.await, memory.await);
+        assert_eq!(answer, expected);
+        answer
+    })
+}
+
+impl Store for Both {
+    fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
+        let (redis, memory) = (self.0.check(log, quota, cost), self.1.check(log, quota, cost));
+        Reply::later(async {
+            let (decision, Receipt([a, b, ..])) = redis.await?;
+            let (expected, Receipt([c, d, ..])) = memory.await?;
+            assert_eq!(decision, expected);
+            Ok((decision, Receipt([a, b, c, d])))
+        })
+    }
+
+    fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
+        let Receipt([a, b, c, d]) = receipt;
+        let (redis, memory) = (Receipt([a, b, 0, 0]), Receipt([c, d, 0, 0]));
+        same(self.0.refund(log, redis, cost), self.1.refund(log, memory, cost))
+    }
+
+    fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
+        same(self.0.usage(log, quota), self.1.usage(log, quota))
+    }
+
+    fn reset(&self, log: LogId<'_>) -> Reply<()> {
+        same(self.0.reset(log), self.1.reset(log))
+    }
+}
+
+#[tokio::test]
+async fn every_answer_is_the_memory_stores() {
+    let server = Server::start("").await;
+    conformance::run(|clock| {
+        let clock = Arc::new(clock);
+        let copy = clock.clone();
+        Both(strict(&server.url()).clock(move || copy()), MemoryStore::new().clock(move || clock()))
+    })
+    .await;
+}
+
+async fn admitted_at_once(replicas: &[Limiter], calls: usize) -> usize {
+    let checks = replicas.iter().cycle().take(calls).map(|replica| replica.check("key"));
+    join_all(checks).await.into_iter().filter(|it| it.as_ref().unwrap().is_allowed()).count()
+}
+
+#[tokio::test]
+async fn two_replicas_admit_exactly_the_limit_between_them() {
+    let server = Server::start("").await;
+    let running = || limiter("5/60s", strict(&server.url()));
+    let frozen = || limiter("5/60s", strict(&server.url()).prefix("frozen:").clock(|| secs(7)));
+    assert_eq!(admitted_at_once(&[running(), running()], 100).await, 5);
+    assert_eq!(admitted_at_once(&[frozen(), frozen()], 100).await, 5);
+}
+
+#[tokio::test]
+async fn a_routes_quota_is_shared_over_replicas() {
+    let server = Server::start("").await;
+    let replica = || {
+        SlidingWindowLayer::new(limiter("9/min", strict(&server.url())), key::ClientIp::new())
+            .route("POST /login/{user}", quota("1/min"))
+            .refund_if(|response| response.status.is_server_error())
+    };
+    assert_eq!(statuses(&replica(), &["POST /login/a", "/status/500"]).await, [200, 500]);
+    assert_eq!(statuses(&replica(), &["POST /login/b"]).await, [429]);
+    assert_eq!(statuses(&replica(), &["/"; 10]).await[8..], [200, 429]);
+}
+
+#[tokio::test]
+async fn a_replicas_own_clock_does_not_matter() {
+    let server = Server::start("").await;
+    let [a, b] = [(); 2].map(|()| limiter("1/10s", strict(&server.url())));
+    assert!(a.check("key").await.unwrap().is_allowed());
+    tokio::time::pause();
+    tokio::time::advance(secs(30)).await;
+    tokio::time::resume();
+    assert!(b.check("key").await.unwrap().retry_after().is_some_and(|wait| wait <= secs(10)));
+}
+
+#[tokio::test]
+async fn a_flushed_script_is_sent_again() {
+    let server = Server::start("").await;
+    let limiter = limiter("3/min", strict(&server.url()));
+    for remaining in [2, 1, 0] {
+        assert_eq!(limiter.check("key").await.unwrap().remaining(), remaining);
+        server.run("SCRIPT FLUSH");
+    }
+}
+
+#[tokio::test]
+async fn every_key_has_a_ttl_that_covers_its_window() {
+    let server = Server::start("").await;
+    let limiter = limiter("1/hour", strict(&server.url()));
+    limiter.check("key").await.unwrap();
+    let key = server.keys().remove(0);
+    let ttl = || server.query::<i64>(&format!("PTTL {key}"));
+    assert!((3_590_000..=3_600_100).contains(&ttl()));
+
+    server.run(&format!("PERSIST {key}"));
+    assert!(!limiter.check("key").await.unwrap().is_allowed());
+    assert!((3_590_000..=3_600_100).contains(&ttl()));
+    limiter.set_quota(quota("1/day"));
+    assert!(!limiter.check("key").await.unwrap().is_allowed());
+    assert!(ttl() > 86_390_000);
+
+    limiter.reset("key").await.unwrap();
+    limiter.set_quota(quota("1/500ms"));
+    let start = std::time::Instant::now();
+    limiter.check("key").await.unwrap();
+    eventually("the key is gone", async || server.keys().is_empty()).await;
+    assert!(start.elapsed() >= Duration::from_millis(500));
+}
+
+#[tokio::test]
+async fn a_huge_log_costs_a_search_and_not_a_scan() {
+    let server = Server::start("").await;
+    let clock = Clock::default();
+    let limiter = limiter("70000/day", strict(&server.url()).clock(clock.reader()));
+    for _ in 0..700 {
+        assert_eq!(admitted_at_once(std::slice::from_ref(&limiter), 100).await, 100);
+        clock.advance(secs(1));
+    }
+    // Full, then a large cost, then the first calls after most entries have expired.
+    for (second, cost, wait) in [
+        (700, 1, Some(85_700)),
+        (700, 10_000, Some(85_799)),
+        (86_999, 1, None),
+        (86_999, 10_000, None),
+    ] {
+        clock.set(secs(second));
+        server.run("CONFIG RESETSTAT");
+        assert_eq!(limiter.check_n("key", cost).await.unwrap().retry_after(), wait.map(secs));
+        assert!(server.stat("cmdstat_getrange:calls=") <= 36);
+        assert_eq!(server.stat("cmdstat_set:calls="), 0, "the value was copied");
+    }
+}
+
+#[tokio::test]
+async fn waiting_checks_share_calls_and_a_flood_does_not_starve_other_keys() {
+    let server = Server::start("").await;
+    let limiter = limiter("5000/min", strict(&server.url()));
+    limiter.check("warm-up").await.unwrap();
+    server.run("CONFIG RESETSTAT");
+    // The quiet key's call is queued last of all, but is answered among the first.
+    let answered = Cell::new(0);
+    let keys = std::iter::repeat_n("flood", 15_000).chain(["quiet"]);
+    let checks = keys.map(async |key| {
+        let decision = limiter.check(key).await.unwrap();
+        (answered.replace(answered.get() + 1), decision.is_allowed())
+    });
+    let outcomes = tokio::task::unconstrained(join_all(checks)).await;
+    assert_eq!(outcomes.iter().filter(|(_, admitted)| *admitted).count(), 5_001);
+    assert!(outcomes[15_000].0 < 1_000, "answered as number {}", outcomes[15_000].0);
+    assert!(server.stat("cmdstat_evalsha:calls=") < 200);
+}
+
+#[tokio::test]
+async fn a_cancelled_wait_is_not_charged() {
+    let server = Server::start("").await;
+    let limiter = limiter("9/min", strict(&server.url()));
+    limiter.check("key").await.unwrap();
+    server.signal("STOP");
+    assert!(
+        tokio::time::timeout(Duration::from_millis(50), limiter.acquire("key", 5)).await.is_err()
+    );
+    server.signal("CONT");
+    eventually("the charge and its refund have run", async || {
+        server.stat("cmdstat_set:calls=") == 3
+    })
+    .await;
+    assert_eq!(limiter.usage("key").await.unwrap().used(), 1);
+}

@@ -1,0 +1,185 @@
+//! Real servers, and a proxy that can lose their replies.
+
+use std::net::TcpListener;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, AtomicU32, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use redis::FromRedisValue;
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tower_sliding_window::{Limiter, OnFailure, RedisStore};
+
+use crate::support::quota;
+
+/// A port below the range that the system hands to outgoing connections, so that it stays free
+/// while its server is down.
+pub fn free_port() -> u16 {
+    static TAKEN: AtomicU16 = AtomicU16::new(0);
+    let first = 10_000 + (std::process::id() % 100) as u16 * 200;
+    let mut ports = std::iter::repeat_with(|| first + TAKEN.fetch_add(1, SeqCst));
+    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
+}
+
+/// A store that hides no failure, and outwaits a busy machine.
+pub fn strict(url: &str) -> RedisStore {
+    RedisStore::open(url).unwrap().on_failure(OnFailure::Refuse).timeout(Duration::from_secs(20))
+}
+
+pub fn limiter(text: &str, store: RedisStore) -> Limiter {
+    Limiter::with_store("test", quota(text), store)
+}
+
+/// Waits for something that another process does in its own time.
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let start = Instant::now();
+    while !holds().await {
+        assert!(start.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+pub struct Server {
+    pub port: u16,
+    pub folder: TempDir,
+    is_sentinel: bool,
+    process: Option<Child>,
+}
+
+impl Server {
+    pub async fn start(config: &str) -> Self {
+        let mut server = Self::stopped(config);
+        server.restart().await;
+        server
+    }
+
+    pub fn stopped(config: &str) -> Self {
+        let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
+        let is_sentinel = config.contains("sentinel monitor");
+        let base = if is_sentinel { "" } else { "save \"\"\nrepl-diskless-sync-delay 0" };
+        let text = format!("bind 127.0.0.1\nport {port}\n{base}\n{config}\n");
+        std::fs::write(folder.path().join("redis.conf"), text).unwrap();
+        Self { port, folder, is_sentinel, process: None }
+    }
+
+    pub async fn restart(&mut self) {
+        let program = std::env::var("REDIS_SERVER").unwrap_or("redis-server".into());
+        let process = Command::new(&program)
+            .arg(self.folder.path().join("redis.conf"))
+            .args(self.is_sentinel.then_some("--sentinel"))
+            .current_dir(self.folder.path())
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap_or_else(|error| {
+                panic!("these tests need `{program}`; install it or set REDIS_SERVER: {error}")
+            });
+        let process = self.process.insert(process);
+        eventually("the server listens", async || {
+            assert_eq!(process.try_wait().unwrap(), None, "`{program}` stopped at start");
+            TcpStream::connect(("127.0.0.1", self.port)).await.is_ok()
+        })
+        .await;
+    }
+
+    pub fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.kill().unwrap();
+            process.wait().unwrap();
+        }
+    }
+
+    /// `STOP` freezes the server while its socket still accepts, and `CONT` thaws it.
+    pub fn signal(&self, name: &str) {
+        let command = format!("kill -{name} {}", self.process.as_ref().unwrap().id());
+        assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success());
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    pub fn admin(&self) -> redis::Connection {
+        redis::Client::open(self.url()).unwrap().get_connection().unwrap()
+    }
+
+    /// Runs a command whose words hold no spaces.
+    pub fn query<T: FromRedisValue>(&self, line: &str) -> T {
+        let mut command = redis::Cmd::new();
+        command.arg(line.split(' ').collect::<Vec<_>>());
+        command.query(&mut self.admin()).unwrap_or_else(|error| panic!("{line}: {error}"))
+    }
+
+    pub fn run(&self, line: &str) {
+        self.query::<redis::Value>(line);
+    }
+
+    pub fn says(&self, line: &str, words: &str) -> bool {
+        self.query::<String>(line).contains(words)
+    }
+
+    pub fn keys(&self) -> Vec<String> {
+        self.query("KEYS *")
+    }
+
+    /// The number after `label` in `INFO everything`, or 0.
+    pub fn stat(&self, label: &str) -> u64 {
+        let info: String = self.query("INFO everything");
+        let after = info.split_once(label).map_or("0", |(_, after)| after);
+        after.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Passes bytes on, and on request cuts a connection when the server's reply arrives.
+pub struct Cutter {
+    pub url: String,
+    cuts: Arc<AtomicU32>,
+}
+
+impl Cutter {
+    pub async fn before(server: &Server) -> Self {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("redis://{}", listener.local_addr().unwrap());
+        let (port, cuts) = (server.port, Arc::new(AtomicU32::new(0)));
+        let shared = cuts.clone();
+        tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                tokio::spawn(Self::relay(client, port, shared.clone()));
+            }
+        });
+        Self { url, cuts }
+    }
+
+    async fn relay(mut client: TcpStream, port: u16, cuts: Arc<AtomicU32>) -> std::io::Result<()> {
+        let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
+        client.set_nodelay(true)?;
+        server.set_nodelay(true)?;
+        let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
+            (client.split(), server.split());
+        let replies = async {
+            let mut buffer = [0; 16 << 10];
+            loop {
+                let length = from_server.read(&mut buffer).await?;
+                if length == 0 || cuts.fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1)).is_ok() {
+                    return Ok(());
+                }
+                to_client.write_all(&buffer[..length]).await?;
+            }
+        };
+        tokio::select! {
+            done = replies => done,
+            done = tokio::io::copy(&mut from_client, &mut to_server) => done.map(drop),
+        }
+    }
+
+    pub fn lose_next_reply(&self) {
+        self.cuts.fetch_add(1, SeqCst);
+    }
+}

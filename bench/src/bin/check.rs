@@ -1,0 +1,101 @@
+//! `Limiter::check` beside governor's keyed limiter.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use bench::{Clock, admits, in_turns, limiter, table, time_calls, wanted};
+use futures_util::FutureExt;
+use governor::{Quota, RateLimiter};
+use tower_sliding_window::MemoryStore;
+
+const ROUNDS: usize = 9;
+
+fn main() {
+    table(&["Keys", "Work", "Threads", "Ours, ns", "governor, ns", "Ratio", "On governor's clock"]);
+    for keys in [1, 10_000, 1_000_000, 10_000_000] {
+        for admitting in [true, false] {
+            for threads in [1, 2] {
+                against_governor(keys, admitting, threads);
+            }
+        }
+    }
+    println!();
+    table(&["Full log", "Limit 100, ns", "Limit 100,000, ns", "Ratio"]);
+    for (work, cost, admitting) in [
+        ("admitting", 1, true),
+        ("refusing", 1, false),
+        ("refusing a cost of half the limit", 0, false),
+    ] {
+        if wanted(&format!("full {work}")) {
+            let [mut small, mut large] = [100, 100_000]
+                .map(|limit| full_log(limit, if cost == 1 { 1 } else { limit / 2 }, admitting));
+            let [small, large] = in_turns(ROUNDS, [&mut small, &mut large]);
+            println!("| {work} | {small:.0} | {large:.0} | {:.2} |", large / small);
+        }
+    }
+}
+
+fn against_governor(keys: u64, admitting: bool, threads: usize) {
+    let work = if admitting { "admitting" } else { "refusing" };
+    if !wanted(&format!("/{keys}/{work}/{threads}")) {
+        return;
+    }
+    // When admitting, no limit is reached and the logs slide. A single key gets a shorter window,
+    // since it takes all of the tens of millions of calls a second.
+    let (ours, theirs) = match (admitting, keys) {
+        (true, 1) => ("10000000/10ms", Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap())),
+        (true, _) => ("1000000/s", Quota::per_second(NonZeroU32::new(1_000_000).unwrap())),
+        (false, _) => (
+            "5/day",
+            Quota::with_period(Duration::from_secs(17_280))
+                .unwrap()
+                .allow_burst(NonZeroU32::new(5).unwrap()),
+        ),
+    };
+    let store = || MemoryStore::new().max_bytes(8 << 30);
+    let cycles = quanta::Clock::new();
+    let start = cycles.raw();
+    let cycle_clock = move || Duration::from_nanos(cycles.delta_as_nanos(start, cycles.raw()));
+    let (default, tuned) = (limiter(ours, store()), limiter(ours, store().clock(cycle_clock)));
+    let governor = RateLimiter::keyed(theirs);
+    for key in 0..keys {
+        for _ in 0..5 {
+            assert!(
+                admits(&default, key) && admits(&tuned, key) && governor.check_key(&key).is_ok()
+            );
+        }
+    }
+
+    let calls = 3_000_000;
+    let [default, governor, tuned] = in_turns(
+        ROUNDS,
+        [
+            &mut || time_calls(threads, calls, keys, admitting, |key| admits(&default, key)),
+            &mut || {
+                time_calls(threads, calls, keys, admitting, |key| governor.check_key(&key).is_ok())
+            },
+            &mut || time_calls(threads, calls, keys, admitting, |key| admits(&tuned, key)),
+        ],
+    );
+    let (ratio, tuned) = (default / governor, tuned / governor);
+    println!(
+        "| {keys} | {work} | {threads} | {default:.0} | {governor:.0} | {ratio:.2} | {tuned:.2} |"
+    );
+}
+
+/// Times a log that stays full: when admitting, one entry expires for each that is added.
+fn full_log(limit: u64, cost: u64, admitting: bool) -> impl FnMut() -> f64 {
+    let clock = Clock::default();
+    let limiter = limiter(&format!("{limit}/s"), clock.store());
+    let gap = Duration::from_secs(1) / limit as u32;
+    for _ in 0..limit {
+        clock.advance(gap);
+        assert!(admits(&limiter, 0));
+    }
+    move || {
+        time_calls(1, 3_000_000, 1, admitting, |key| {
+            clock.advance(if admitting { gap } else { Duration::ZERO });
+            limiter.check_n(key, cost).now_or_never().unwrap().unwrap().is_allowed()
+        })
+    }
+}

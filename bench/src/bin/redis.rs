@@ -1,0 +1,183 @@
+//! `RedisStore` beside the usual sorted-set script, on one server. The client has one thread.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bench::{Redis, in_turns, median, table, wanted};
+use redis::aio::MultiplexedConnection;
+use redis::io::tcp::TcpSettings;
+use redis::{IntoConnectionInfo, Script};
+use tokio::runtime::Runtime;
+use tokio::task::JoinSet;
+use tower_sliding_window::{Limiter, Quota, RedisStore};
+
+const KEYS: u64 = 2_000;
+const CALLS: u64 = 50 * KEYS;
+
+#[derive(Clone)]
+enum Contender {
+    Ours(Limiter),
+    SortedSet(MultiplexedConnection, Arc<Script>, u64),
+}
+
+impl Contender {
+    async fn admits(&mut self, key: u64) -> bool {
+        match self {
+            Self::Ours(limiter) => {
+                let decision = limiter.check(key).await.unwrap();
+                assert!(!decision.is_local());
+                decision.is_allowed()
+            }
+            Self::SortedSet(connection, script, limit) => {
+                let mut call = script.key(format!("api:{key}"));
+                call.arg(*limit).arg(3_600_000).arg(format!("{:016x}", fastrand::u64(..)));
+                call.invoke_async::<(bool, u64, u64)>(connection).await.unwrap().0
+            }
+        }
+    }
+}
+
+struct Bench {
+    redis: Redis,
+    runtime: Runtime,
+}
+
+impl Bench {
+    fn contenders(&self, limit: u64) -> [Contender; 2] {
+        let store = RedisStore::open(&self.redis.url).unwrap().timeout(Duration::from_secs(10));
+        let info = self.redis.url.as_str().into_connection_info().unwrap();
+        let client =
+            redis::Client::open(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)));
+        let connection = self.runtime.block_on(client.unwrap().get_multiplexed_async_connection());
+        let script = Script::new(include_str!("../sorted_set.lua"));
+        [
+            Contender::Ours(Limiter::with_store("api", Quota::per_hour(limit), store)),
+            Contender::SortedSet(connection.unwrap(), script.into(), limit),
+        ]
+    }
+
+    /// Has `callers` tasks make `calls` between them, key after key. Returns each call's seconds.
+    fn drive(
+        &self,
+        who: &Contender,
+        callers: u64,
+        keys: u64,
+        calls: u64,
+        expected: bool,
+    ) -> Vec<f64> {
+        self.runtime.block_on(async {
+            let mut tasks = JoinSet::new();
+            for caller in 0..callers {
+                let mut who = who.clone();
+                tasks.spawn(async move {
+                    let mut times = Vec::new();
+                    for call in (caller..calls).step_by(callers as usize) {
+                        let start = Instant::now();
+                        assert_eq!(who.admits(call % keys).await, expected);
+                        times.push(start.elapsed().as_secs_f64());
+                    }
+                    times
+                });
+            }
+            tasks.join_all().await.concat()
+        })
+    }
+
+    fn refill(&self, who: &Contender, keys: u64, entries: u64) {
+        self.redis.query::<()>(&["FLUSHALL"]);
+        self.drive(who, 256, keys, keys * entries, true);
+    }
+
+    /// Prints the median of `measure` for both contenders.
+    fn row(&self, name: &str, limit: u64, rounds: usize, measure: impl Fn(&Contender) -> f64) {
+        if wanted(name) {
+            let [ours, theirs] = self.contenders(limit);
+            let [ours, theirs] =
+                in_turns(rounds, [&mut || measure(&ours), &mut || measure(&theirs)]);
+            let digits = if ours < 100.0 { 1 } else { 0 };
+            println!("| {name} | {ours:.digits$} | {theirs:.digits$} | {:.2} |", ours / theirs);
+        }
+    }
+
+    fn cpu_micros_per_decision(&self, who: &Contender, entries: u64, admitting: bool) -> f64 {
+        let cpu = || self.redis.stat("used_cpu_user") + self.redis.stat("used_cpu_sys");
+        self.refill(who, KEYS, entries);
+        let before = cpu();
+        self.drive(who, 256, KEYS, CALLS, admitting);
+        1e6 * (cpu() - before) / CALLS as f64
+    }
+}
+
+fn main() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let bench = Bench { redis: Redis::start(), runtime };
+    table(&["Work", "Ours", "Sorted set", "Ratio"]);
+
+    // When admitting, logs grow from 25 entries to 75. When refusing, they hold 50.
+    for (work, limit, entries) in [("admitting", 100, 25), ("refusing", 50, 50)] {
+        let admitting = entries < limit;
+        bench.row(&format!("decisions a second, 256 callers, {work}"), limit, 5, |who| {
+            bench.refill(who, KEYS, entries);
+            let start = Instant::now();
+            bench.drive(who, 256, KEYS, CALLS, admitting);
+            CALLS as f64 / start.elapsed().as_secs_f64()
+        });
+        bench.row(&format!("server CPU a decision, 256 callers, {work}, µs"), limit, 3, |who| {
+            bench.cpu_micros_per_decision(who, entries, admitting)
+        });
+        bench.row(&format!("median latency, one caller, {work}, µs"), limit, 9, |who| {
+            bench.refill(who, 200, entries);
+            1e6 * median(bench.drive(who, 1, 200, 10_000, admitting))
+        });
+    }
+    for entries in [50, 1_000] {
+        bench.row(&format!("bytes a key at {entries} entries"), entries, 1, |who| {
+            bench.refill(who, 100, entries);
+            let names: Vec<String> = bench.redis.query(&["KEYS", "*"]);
+            let bytes = |name: &String| {
+                bench.redis.query::<f64>(&["MEMORY", "USAGE", name, "SAMPLES", "0"])
+            };
+            names.iter().map(bytes).sum::<f64>() / 100.0
+        });
+    }
+    for entries in [100, 70_000] {
+        bench.row(
+            &format!("median latency, one caller, admitting at {entries} entries, µs"),
+            99_999,
+            3,
+            |who| {
+                let keys = if entries == 100 { 100 } else { 1 };
+                bench.refill(who, keys, entries);
+                1e6 * median(bench.drive(who, 1, keys, 2_000, true))
+            },
+        );
+    }
+    bench.row("slowest call while a log grows from 50000 to 70000 entries, µs", 99_999, 3, |who| {
+        bench.refill(who, 1, 50_000);
+        1e6 * bench.drive(who, 1, 1, 20_000, true).into_iter().fold(0.0, f64::max)
+    });
+    bench.row("median latency of one key while 2000 callers flood another, µs", 500, 5, |who| {
+        bench.redis.query::<()>(&["FLUSHALL"]);
+        let mut flood = JoinSet::new();
+        for mut who in std::iter::repeat_n(who.clone(), 2_000) {
+            let caller = async move {
+                loop {
+                    who.admits(u64::MAX).await;
+                }
+            };
+            flood.spawn_on(caller, bench.runtime.handle());
+        }
+        let latency = 1e6 * median(bench.drive(who, 1, 1, 100, true));
+        bench.runtime.block_on(flood.shutdown());
+        latency
+    });
+
+    // On a cluster, keys in different slots cannot share a run of the script.
+    let bench = Bench { redis: Redis::start_as_cluster(), ..bench };
+    bench.row(
+        "server CPU a decision on a cluster node, 256 callers, admitting, µs",
+        100,
+        3,
+        |who| bench.cpu_micros_per_decision(who, 25, true),
+    );
+}

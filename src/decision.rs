@@ -1,3 +1,4 @@
+use std::fmt;
 use std::time::Duration;
 
 use crate::Quota;
@@ -22,17 +23,19 @@ use crate::quota::Nanos;
 /// assert_eq!(decision.retry_after(), Some(Duration::from_secs(60)));
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Decision {
     pub(crate) limit: u64,
     pub(crate) window: Nanos,
     pub(crate) remaining: u64,
     pub(crate) wait: Nanos,
-    /// A bit for each window that refused, shortest first.
-    pub(crate) violated: u8,
-    pub(crate) never_fits: bool,
-    pub(crate) local: bool,
+    /// A bit for each window that refused, shortest first, and the two below. One whole word,
+    /// because copying freshly written bytes stalls the processor for a tenth of a decision.
+    pub(crate) flags: u64,
 }
+
+const NEVER_FITS: u64 = 1 << Quota::MAX_WINDOWS;
+const LOCAL: u64 = NEVER_FITS << 1;
 
 /// What a store found in one window, before it charged the request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,15 +58,7 @@ impl Decision {
         tallies: impl IntoIterator<Item = Tally>,
     ) -> Self {
         let mut tallies = tallies.into_iter();
-        let mut decision = Self {
-            limit: 0,
-            window: 0,
-            remaining: u64::MAX,
-            wait: 0,
-            violated: 0,
-            never_fits: false,
-            local: false,
-        };
+        let mut decision = Self { limit: 0, window: 0, remaining: u64::MAX, wait: 0, flags: 0 };
         for (index, window) in quota.windows().iter().enumerate() {
             let full = Tally { used: u64::MAX, wait_nanos: window.length };
             let Tally { used, wait_nanos: wait } = tallies.next().unwrap_or(full);
@@ -73,15 +68,14 @@ impl Decision {
                 decision.is_allowed() && tighter
             } else {
                 let never_fits = !window.fits(0, cost);
-                let longer = (never_fits, wait) >= (decision.never_fits, decision.wait);
+                let longer = (never_fits, wait) >= (decision.never_fits(), decision.wait);
                 let first = decision.is_allowed();
-                decision.violated |= 1 << index;
-                decision.never_fits |= never_fits;
+                decision.flags |= 1 << index | if never_fits { NEVER_FITS } else { 0 };
                 first || longer
             };
             if matters_most {
                 (decision.limit, decision.window) = (window.limit, window.length);
-                decision.wait = if decision.never_fits { 0 } else { wait };
+                decision.wait = if decision.never_fits() { 0 } else { wait };
             }
             decision.remaining = decision.remaining.min(remaining);
         }
@@ -94,7 +88,7 @@ impl Decision {
     /// Whether the request was admitted, and so charged.
     #[inline]
     pub fn is_allowed(&self) -> bool {
-        self.violated == 0
+        self.flags & !LOCAL == 0
     }
 
     /// The units that could be admitted right after this decision.
@@ -106,7 +100,7 @@ impl Decision {
     /// How long until the same request fits. `None` if it was allowed, or if it can never fit.
     #[inline]
     pub fn retry_after(&self) -> Option<Duration> {
-        (!self.is_allowed() && !self.never_fits).then(|| Duration::from_nanos(self.wait))
+        (!self.is_allowed() && !self.never_fits()).then(|| Duration::from_nanos(self.wait))
     }
 
     /// The limit of the window that this decision describes.
@@ -121,7 +115,34 @@ impl Decision {
 
     /// Whether this replica decided by itself, because the shared store did not answer.
     pub fn is_local(&self) -> bool {
-        self.local
+        self.flags & LOCAL != 0
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn into_local(self) -> Self {
+        Self { flags: self.flags | LOCAL, ..self }
+    }
+
+    pub(crate) fn never_fits(&self) -> bool {
+        self.flags & NEVER_FITS != 0
+    }
+
+    /// Whether the quota's window at `index` refused.
+    pub(crate) fn violates(&self, index: usize) -> bool {
+        self.flags & 1 << index != 0
+    }
+}
+
+impl fmt::Debug for Decision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Decision")
+            .field("is_allowed", &self.is_allowed())
+            .field("remaining", &self.remaining)
+            .field("retry_after", &self.retry_after())
+            .field("limit", &self.limit)
+            .field("window", &self.window())
+            .field("is_local", &self.is_local())
+            .finish()
     }
 }
 

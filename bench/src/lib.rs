@@ -4,9 +4,9 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
 use tower_sliding_window::{Limiter, MemoryStore, Quota};
 
 /// Whether a row was asked for. The first argument, if any, is a part of the rows' names.
@@ -56,7 +56,16 @@ pub fn time_calls(
 
 #[inline]
 pub fn admits(limiter: &Limiter, key: u64) -> bool {
-    limiter.check(key).now_or_never().unwrap().unwrap().is_allowed()
+    ready(limiter.check(key)).unwrap().is_allowed()
+}
+
+/// What `.await` does with a future that is ready.
+#[inline(always)]
+pub fn ready<T>(future: impl Future<Output = T>) -> T {
+    match std::pin::pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => output,
+        Poll::Pending => panic!("the future was not ready"),
+    }
 }
 
 pub fn limiter(quota: &str, store: MemoryStore) -> Limiter {

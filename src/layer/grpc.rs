@@ -32,7 +32,7 @@ impl Call {
     }
 
     pub(super) fn over_limit(&self, decision: &Decision) -> Response<Bytes> {
-        let (message, pushback) = if decision.never_fits {
+        let (message, pushback) = if decision.never_fits() {
             // A negative pushback tells the client not to retry.
             (NEVER_FITS.to_owned(), -1)
         } else {
@@ -42,7 +42,7 @@ impl Call {
         };
         let mut response = self.status(RESOURCE_EXHAUSTED, &message);
         response.headers_mut().insert("grpc-retry-pushback-ms", pushback.into());
-        if !decision.never_fits {
+        if !decision.never_fits() {
             response.headers_mut().insert("retry-after", whole_seconds(decision.wait).into());
         }
         response

@@ -68,7 +68,7 @@ impl Report<'_> {
 
         self.push_name(&mut text, self.decision.window, copy);
         text.push(remaining).number(self.decision.remaining);
-        if !self.decision.never_fits {
+        if !self.decision.never_fits() {
             text.push(reset).number(whole_seconds(self.decision.wait));
         }
         append(headers, STATE, text.take_header());
@@ -115,7 +115,7 @@ impl Report<'_> {
         }
         let _ = headers.try_insert(X_LIMIT, self.decision.limit.into());
         let _ = headers.try_insert(X_REMAINING, self.decision.remaining.into());
-        if !self.decision.never_fits {
+        if !self.decision.never_fits() {
             let _ = headers.try_insert(X_RESET, reset.into());
         }
     }

@@ -20,22 +20,22 @@ pub(super) fn over_limit(report: &Report<'_>) -> Response<Bytes> {
         r#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#,
         r#""title":"Too Many Requests","status":429,"detail":""#,
     ));
-    if decision.never_fits {
+    if decision.never_fits() {
         body.push(NEVER_FITS);
     } else {
         body.push("Rate limit exceeded. Retry in ").number(seconds).push(" s.");
     }
     let mut separator = r#"","violated-policies":["#;
     for (index, window) in report.quota.windows().iter().enumerate() {
-        if decision.violated & 1 << index != 0 {
+        if decision.violates(index) {
             report.push_name(body.push(separator), window.length, 1);
             separator = ",";
         }
     }
     body.push("]}");
 
-    let mut response = problem(StatusCode::TOO_MANY_REQUESTS, body.take());
-    if !decision.never_fits {
+    let mut response = problem(StatusCode::TOO_MANY_REQUESTS, body.into_body());
+    if !decision.never_fits() {
         response.headers_mut().insert(RETRY_AFTER, seconds.into());
     }
     response
@@ -48,7 +48,7 @@ pub(super) fn failed(error: &Error) -> Response<Bytes> {
     body.push(r#"{"type":"about:blank","title":""#).push(status.canonical_reason().unwrap_or(""));
     body.push(r#"","status":"#).push(status.as_str());
     body.push(r#","detail":""#).escaped(&detail).push(r#""}"#);
-    problem(status, body.take())
+    problem(status, body.into_body())
 }
 
 /// What a client may know of an error. Its own mistakes are spelled out; ours go to the log.

@@ -1,15 +1,15 @@
 //! Builds header values and bodies without `fmt`, which would cost more than the decision.
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::HeaderValue;
 
 use crate::quota::{Nanos, Span};
 
-pub(super) struct Text(BytesMut);
+pub(super) struct Text(Vec<u8>);
 
 impl Text {
     pub(super) fn new() -> Self {
-        Self(BytesMut::with_capacity(256))
+        Self(Vec::with_capacity(256))
     }
 
     #[inline]
@@ -47,12 +47,15 @@ impl Text {
         &self.0
     }
 
-    pub(super) fn take(&mut self) -> Bytes {
-        self.0.split().freeze()
+    pub(super) fn into_body(self) -> Bytes {
+        self.0.into()
     }
 
+    /// Copies the text out and starts afresh. Sharing one buffer costs more in reference counts.
     pub(super) fn take_header(&mut self) -> Option<HeaderValue> {
-        HeaderValue::from_maybe_shared(self.take()).ok()
+        let value = HeaderValue::from_bytes(&self.0).ok();
+        self.0.clear();
+        value
     }
 }
 

@@ -34,7 +34,7 @@ impl Limiter {
     /// ```
     pub async fn charge(&self, key: impl Into<Key>, cost: u64) -> Result<Charge, Error> {
         let key = key.into();
-        let answer = self.ask(key, &self.quota(), cost).await;
+        let answer = self.ask_now(key, cost).await;
         self.observe(&answer, false);
         let (decision, receipt) = answer?;
         Ok(Charge { limiter: self.clone(), key, cost, decision, receipt })

@@ -47,7 +47,7 @@ impl Limiter {
         let _turn = place.line.lock().await;
         loop {
             let changed = self.0.waiters.changed.notified();
-            let answer = match self.ask(key, &self.quota(), cost) {
+            let answer = match self.ask_now(key, cost) {
                 Reply::Ready(answer) => answer,
                 Reply::Later(answer) => {
                     InFlight { limiter: self, key, cost, answer: Some(answer) }.finish().await

@@ -76,7 +76,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .build_cartesian_2d(0..59_u64, 0..220_usize)?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .label_style(("sans-serif", 15))
         .x_desc("Second of the minute at which the client starts")
         .y_desc("Most admissions in any 60 s")

@@ -10,14 +10,18 @@ use tower_sliding_window::MemoryStore;
 
 const ROUNDS: usize = 9;
 
+/// Keys and window. No limit is reached, so the window alone sets how long the logs are: at ten
+/// million calls a second, 10,000 keys hold 10 entries each in 10 ms and 1,000 in a second.
+const ADMITTING: [(u64, &str); 5] =
+    [(1, "10ms"), (10_000, "10ms"), (10_000, "1s"), (1_000_000, "1min"), (10_000_000, "1min")];
+
 fn main() {
     table(&["Keys", "Work", "Threads", "Ours, ns", "governor, ns", "Ratio", "On governor's clock"]);
+    for (keys, window) in ADMITTING {
+        [1, 2].into_iter().for_each(|threads| against_governor(keys, Some(window), threads));
+    }
     for keys in [1, 10_000, 1_000_000, 10_000_000] {
-        for admitting in [true, false] {
-            for threads in [1, 2] {
-                against_governor(keys, admitting, threads);
-            }
-        }
+        [1, 2].into_iter().for_each(|threads| against_governor(keys, None, threads));
     }
     println!();
     table(&["Full log", "Limit 100, ns", "Limit 100,000, ns", "Ratio"]);
@@ -35,38 +39,32 @@ fn main() {
     }
 }
 
-fn against_governor(keys: u64, admitting: bool, threads: usize) {
-    let work = if admitting { "admitting" } else { "refusing" };
-    if !wanted(&format!("/{keys}/{work}/{threads}")) {
+/// Admits every call under `window`, or without one refuses every call.
+fn against_governor(keys: u64, window: Option<&str>, threads: usize) {
+    let admitting = window.is_some();
+    let work = window.map_or("refusing".into(), |window| format!("admitting, {window} window"));
+    if !wanted(&format!("keys={keys},threads={threads},{work}")) {
         return;
     }
-    // When admitting, no limit is reached and the logs slide. A single key gets a shorter window,
-    // since it takes all of the tens of millions of calls a second.
-    let (ours, theirs) = match (admitting, keys) {
-        (true, 1) => ("10000000/10ms", Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap())),
-        (true, _) => ("1000000/s", Quota::per_second(NonZeroU32::new(1_000_000).unwrap())),
-        (false, _) => (
-            "5/day",
-            Quota::with_period(Duration::from_secs(17_280))
-                .unwrap()
-                .allow_burst(NonZeroU32::new(5).unwrap()),
-        ),
+    let (ours, theirs) = match window {
+        Some(window) => (format!("1000000000/{window}"), Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap())),
+        None => ("1/hour".into(), Quota::per_hour(NonZeroU32::MIN)),
     };
     let store = || MemoryStore::new().max_bytes(8 << 30);
     let cycles = quanta::Clock::new();
     let start = cycles.raw();
     let cycle_clock = move || Duration::from_nanos(cycles.delta_as_nanos(start, cycles.raw()));
-    let (default, tuned) = (limiter(ours, store()), limiter(ours, store().clock(cycle_clock)));
+    let (default, tuned) = (limiter(&ours, store()), limiter(&ours, store().clock(cycle_clock)));
     let governor = RateLimiter::keyed(theirs);
     for key in 0..keys {
-        for _ in 0..5 {
+        for _ in 0..if admitting { 2 } else { 1 } {
             assert!(
                 admits(&default, key) && admits(&tuned, key) && governor.check_key(&key).is_ok()
             );
         }
     }
 
-    let calls = 3_000_000;
+    let calls = if keys < 1_000_000 { 1_500_000 } else { 500_000 };
     let [default, governor, tuned] = in_turns(
         ROUNDS,
         [

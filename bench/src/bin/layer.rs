@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::future::{Ready, ready};
 use std::hint::black_box;
 use std::net::SocketAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::ConnectInfo;
@@ -16,7 +16,7 @@ use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
 use tower_sliding_window::{Headers, Quota, SlidingWindowLayer, key};
 
-const CALLS: u32 = 500_000;
+const ROUND: Duration = Duration::from_millis(100);
 
 fn hello(_: Request<Body>) -> Ready<Result<Response<Body>, Infallible>> {
     ready(Ok(Response::new(Body::empty())))
@@ -37,9 +37,12 @@ where
     // Uses up the one request of a refusing quota.
     call();
     Box::new(move || {
-        let start = Instant::now();
-        assert!((0..CALLS).all(|_| call() == status));
-        start.elapsed().as_nanos() as f64 / f64::from(CALLS)
+        let (start, mut calls) = (Instant::now(), 0.0);
+        while start.elapsed() < ROUND {
+            assert!((0..1_000).all(|_| call() == status));
+            calls += 1_000.0;
+        }
+        start.elapsed().as_nanos() as f64 / calls
     })
 }
 

@@ -29,8 +29,10 @@ impl Contender {
                 decision.is_allowed()
             }
             Self::SortedSet(connection, script, limit) => {
+                // As long as the UUID that the recipe uses to keep members apart.
+                let member = format!("{:036x}", fastrand::u128(..));
                 let mut call = script.key(format!("api:{key}"));
-                call.arg(*limit).arg(3_600_000).arg(format!("{:016x}", fastrand::u64(..)));
+                call.arg(*limit).arg(3_600_000).arg(member);
                 call.invoke_async::<(bool, u64, u64)>(connection).await.unwrap().0
             }
         }

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::log::{Log, Stamp};
-use self::table::Table;
+use self::table::{Entry, Table};
 use super::clock::Clock;
 use super::{LogId, Receipt, Reply, Store};
+use crate::quota::Nanos;
 use crate::{Decision, Quota, Usage};
 
 pub(super) const DEFAULT_MAX_BYTES: usize = 512 << 20;
@@ -83,32 +84,59 @@ impl Default for MemoryStore {
     }
 }
 
+impl MemoryStore {
+    fn entry(&self, id: LogId<'_>) -> Entry<'_, Log> {
+        self.table.entry(id.in_process(), self.clock.now())
+    }
+
+    #[inline(never)]
+    fn check_in_full(
+        &self,
+        entry: Entry<'_, Log>,
+        (quota, cost): (&Quota, u64),
+        reading: Nanos,
+    ) -> Reply<(Decision, Receipt)> {
+        Reply::Ready(entry.update(|log, now| {
+            let decision = log.check(quota, cost, now, &|bytes| self.table.may_grow(bytes))?;
+            Ok(answer(decision, log.stamp(now), reading))
+        }))
+    }
+}
+
+#[inline]
+fn answer(decision: Decision, stamp: Stamp, reading: Nanos) -> (Decision, Receipt) {
+    // The caller waits by the clock, which may be behind the log's time.
+    let wait = decision.wait + (stamp.time - reading);
+    (Decision { wait, ..decision }, Receipt([stamp.time, stamp.generation, 0, 0]))
+}
+
 impl Store for MemoryStore {
     fn check(&self, id: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
         let reading = self.clock.now();
-        Reply::Ready(self.table.update(id.in_process(), reading, |log, now| {
-            let mut decision = log.check(quota, cost, now, &|bytes| self.table.may_grow(bytes))?;
-            // The caller waits by the clock, which may be behind the log's time.
-            decision.wait += now - reading;
-            let Stamp { time, generation } = log.stamp(now);
-            Ok((decision, Receipt([time, generation, 0, 0])))
-        }))
+        let mut entry = self.table.entry(id.in_process(), reading);
+        let now = entry.now;
+        if let Some(log) = entry.known()
+            && let Some(decision) = log.check_plain(quota, cost, now)
+        {
+            return Reply::Ready(Ok(answer(decision, log.stamp(now), reading)));
+        }
+        self.check_in_full(entry, (quota, cost), reading)
     }
 
     fn refund(&self, id: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
         let Receipt([time, generation, ..]) = receipt;
         let refund = |log: &mut Log, now| log.refund(Stamp { time, generation }, cost, now);
-        self.table.visit(id.in_process(), self.clock.now(), refund);
+        self.entry(id).visit(refund);
         Reply::Ready(Ok(()))
     }
 
     fn usage(&self, id: LogId<'_>, quota: &Quota) -> Reply<Usage> {
         let usage = |log: &mut Log, now| log.usage(quota, now);
-        Reply::Ready(Ok(self.table.visit(id.in_process(), self.clock.now(), usage)))
+        Reply::Ready(Ok(self.entry(id).visit(usage)))
     }
 
     fn reset(&self, id: LogId<'_>) -> Reply<()> {
-        self.table.visit(id.in_process(), self.clock.now(), Log::reset);
+        self.entry(id).visit(Log::reset);
         Reply::Ready(Ok(()))
     }
 }

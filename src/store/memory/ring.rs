@@ -56,7 +56,7 @@ impl Ring {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, item: u64) {
         debug_assert!(!self.is_full());
         self.set(self.len(), item);

@@ -3,18 +3,19 @@
 use std::hash::BuildHasher;
 
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
 
 use super::table::Tenant;
 use crate::quota::Nanos;
 
-/// Values lie packed in a `Vec` that grows by an eighth, and the hash table holds only their
-/// positions. A table of whole slots would stand up to half empty, at 64 bytes a hole.
+/// A hash table with linear probing. Library tables double in size, so they stand up to half empty
+/// at 64 bytes a hole; this one grows by a sixth, and finds a key with one fetch from memory.
+///
+/// Keys leave only in a sweep, which rebuilds the table, so it needs no tombstones.
 pub(super) struct Shard<V> {
-    index: HashTable<u32>,
-    slots: Vec<Slot<V>>,
+    slots: Box<[Slot<V>]>,
     /// The latest time that anything here was judged at.
     latest: Nanos,
+    len: usize,
     /// No sweep before this time can free anything.
     next_expiry: Nanos,
     last_sweep: Nanos,
@@ -23,18 +24,33 @@ pub(super) struct Shard<V> {
 }
 
 /// Aligned so that a log and its key are fetched together.
+#[derive(Default)]
 #[repr(align(64))]
 struct Slot<V> {
     id: u128,
     value: V,
 }
 
+/// Ids are masked with 128 secret bits, so no key has this one.
+const EMPTY: u128 = 0;
+
+/// The most keys in a table of this size. Past 85%, probes grow long; and one slot must stay empty
+/// to end them.
+fn most_keys(slots: usize) -> usize {
+    slots * 17 / 20
+}
+
+/// The size of a new table for this many keys, which leaves it 72% full.
+fn slots_for(keys: usize) -> usize {
+    (keys * 25).div_ceil(18)
+}
+
 impl<V: Tenant> Shard<V> {
     pub(super) fn new() -> Self {
         Self {
-            index: HashTable::new(),
-            slots: Vec::new(),
+            slots: Box::default(),
             latest: 0,
+            len: 0,
             next_expiry: Nanos::MAX,
             last_sweep: 0,
             value_bytes: 0,
@@ -42,12 +58,11 @@ impl<V: Tenant> Shard<V> {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.slots.len()
+        self.len
     }
 
     pub(super) fn bytes(&self) -> usize {
-        let slots = self.slots.capacity() * size_of::<Slot<V>>();
-        slots + self.index.allocation_size() + self.value_bytes
+        size_of_val(&*self.slots) + self.value_bytes
     }
 
     /// The time to judge at. Clocks are read before the lock is taken, so a reading can be older
@@ -58,42 +73,65 @@ impl<V: Tenant> Shard<V> {
         self.latest
     }
 
+    /// Where `id` is, or else where it would go.
     #[inline]
-    pub(super) fn find(&mut self, hash: u64, id: u128) -> Option<&mut V> {
-        let at = *self.index.find(hash, |&at| self.slots[at as usize].id == id)?;
-        Some(&mut self.slots[at as usize].value)
+    fn probe(&self, hash: u64, id: u128) -> Result<usize, usize> {
+        let mut at = ((u128::from(hash) * self.slots.len() as u128) >> 64) as usize;
+        loop {
+            match self.slots.get(at) {
+                Some(slot) if slot.id == id => return Ok(at),
+                Some(slot) if slot.id != EMPTY => at += 1,
+                None if at > 0 => at = 0,
+                _ => return Err(at),
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn find(&self, hash: u64, id: u128) -> Option<usize> {
+        self.probe(hash, id).ok()
+    }
+
+    #[inline]
+    pub(super) fn value(&mut self, at: usize) -> &mut V {
+        &mut self.slots[at].value
     }
 
     /// The bytes that the shard must grow by to take one more key.
     pub(super) fn growth(&self) -> usize {
-        let slots = if self.len() == self.slots.capacity() { self.spare() } else { 0 };
-        let index_is_full = self.len() == self.index.capacity();
-        let index = if index_is_full { self.index.allocation_size() } else { 0 };
-        slots * size_of::<Slot<V>>() + index
-    }
-
-    fn spare(&self) -> usize {
-        self.len() / 8 + 1
+        if self.len < most_keys(self.slots.len()) {
+            return 0;
+        }
+        (slots_for(self.len + 1) - self.slots.len()) * size_of::<Slot<V>>()
     }
 
     pub(super) fn insert(&mut self, id: u128, value: V, expiry: Nanos, hasher: &RandomState) {
-        if self.len() == self.slots.capacity() {
-            self.slots.reserve_exact(self.spare());
+        if self.growth() > 0 {
+            self.rebuild(slots_for(self.len + 1), hasher);
         }
-        self.next_expiry = self.next_expiry.min(expiry);
+        self.expect_expiry(expiry);
         self.value_bytes += value.heap_bytes();
-        self.slots.push(Slot { id, value });
-        self.add_to_index(self.len() - 1, hasher);
+        self.len += 1;
+        self.place(Slot { id, value }, hasher);
     }
 
-    fn add_to_index(&mut self, at: usize, hasher: &RandomState) {
-        let hash = |&at: &u32| hasher.hash_one(self.slots[at as usize].id);
-        self.index.insert_unique(hash(&(at as u32)), at as u32, hash);
+    fn place(&mut self, slot: Slot<V>, hasher: &RandomState) {
+        let (Ok(at) | Err(at)) = self.probe(hasher.hash_one(slot.id), slot.id);
+        self.slots[at] = slot;
     }
 
-    /// Has the next sweep look at this shard, because a value has left early.
-    pub(super) fn expect_expiry(&mut self) {
-        self.next_expiry = self.latest;
+    fn rebuild(&mut self, size: usize, hasher: &RandomState) {
+        let empty = std::iter::repeat_with(Slot::default).take(size).collect();
+        for slot in std::mem::replace(&mut self.slots, empty) {
+            if slot.id != EMPTY {
+                self.place(slot, hasher);
+            }
+        }
+    }
+
+    /// Has a sweep look at this shard from `expiry` on.
+    pub(super) fn expect_expiry(&mut self, expiry: Nanos) {
+        self.next_expiry = self.next_expiry.min(expiry);
     }
 
     /// Drops idle keys and gives spare memory back, unless that was done within `pause`.
@@ -102,22 +140,19 @@ impl<V: Tenant> Shard<V> {
         if now < self.next_expiry || now - self.last_sweep < pause {
             return;
         }
-        let len_before = self.len();
+        let len_before = self.len;
         (self.last_sweep, self.next_expiry, self.value_bytes) = (now, Nanos::MAX, 0);
-        self.slots.retain_mut(|slot| {
-            let Some(expiry) = slot.value.tidy(now) else { return false };
-            self.next_expiry = self.next_expiry.min(expiry);
-            self.value_bytes += slot.value.heap_bytes();
-            true
-        });
-        if self.len() == len_before {
-            return;
+        for slot in self.slots.iter_mut().filter(|slot| slot.id != EMPTY) {
+            if let Some(expiry) = slot.value.tidy(now) {
+                self.next_expiry = self.next_expiry.min(expiry);
+                self.value_bytes += slot.value.heap_bytes();
+            } else {
+                *slot = Slot::default();
+                self.len -= 1;
+            }
         }
-        self.index.clear();
-        if self.len() <= self.slots.capacity() / 2 {
-            self.slots.shrink_to_fit();
-            self.index = HashTable::with_capacity(self.len());
+        if self.len < len_before {
+            self.rebuild(slots_for(self.len).min(self.slots.len()), hasher);
         }
-        (0..self.len()).for_each(|at| self.add_to_index(at, hasher));
     }
 }

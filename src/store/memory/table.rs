@@ -2,9 +2,10 @@
 
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use foldhash::fast::RandomState;
+use spin::mutex::{SpinMutex, SpinMutexGuard as MutexGuard};
+type Mutex<T> = SpinMutex<T, spin::Yield>;
 
 use super::shard::Shard;
 use crate::quota::Nanos;
@@ -79,67 +80,23 @@ impl<V: Tenant> Table<V> {
         self.bytes().saturating_add(bytes) <= self.max_bytes.saturating_add(self.max_bytes / 5)
     }
 
-    /// Runs `change` on a key's value with the time to judge at. An unknown key starts empty.
-    #[inline]
-    pub(crate) fn update<R>(
-        &self,
-        id: u128,
-        reading: Nanos,
-        change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
-    ) -> Result<R, Error> {
-        let (mut shard, hash, now) = self.enter(id, reading);
-        let result = match shard.find(hash, id) {
-            Some(value) => {
-                let before = value.heap_bytes();
-                let result = change(value, now);
-                let after = value.heap_bytes();
-                self.value_resized(&mut shard, before, after);
-                result
-            }
-            None => self.insert(&mut shard, id, now, change),
-        };
-        drop(shard);
-        result.map_err(|NoRoom| self.full())
-    }
-
-    /// Like [`Self::update`] for calls that add nothing, and so leave an unknown key unknown.
-    pub(crate) fn visit<R>(
-        &self,
-        id: u128,
-        reading: Nanos,
-        visit: impl FnOnce(&mut V, Nanos) -> R,
-    ) -> R {
-        let (mut shard, hash, now) = self.enter(id, reading);
-        let Some(value) = shard.find(hash, id) else {
-            return visit(&mut V::default(), now);
-        };
-        let before = value.heap_bytes();
-        let result = visit(value, now);
-        let is_spent = value.tidy(now).is_none_or(|expiry| expiry <= now + 1);
-        let after = value.heap_bytes();
-        self.value_resized(&mut shard, before, after);
-        if is_spent {
-            shard.expect_expiry();
-        }
-        result
-    }
-
-    #[inline]
-    fn enter(&self, id: u128, reading: Nanos) -> (MutexGuard<'_, Shard<V>>, u64, Nanos) {
+    /// Locks the place of a key, whether or not it is known.
+    #[inline(always)]
+    pub(crate) fn entry(&self, id: u128, reading: Nanos) -> Entry<'_, V> {
         if reading >= self.next_sweep.load(Relaxed) {
             self.sweep(reading);
         }
         let hash = self.hasher.hash_one(id);
-        // The shard's own table uses the lowest bits and the highest.
-        let mut shard = self.lock((hash >> 32) as usize);
-        let now = shard.advance_to(reading);
-        (shard, hash, now)
+        // The shard's own table uses the highest bits.
+        let mut shard = self.lock(hash as usize);
+        let (now, at) = (shard.advance_to(reading), shard.find(hash, id));
+        Entry { table: self, shard, id, at, now }
     }
 
     #[inline]
     fn lock(&self, index: usize) -> MutexGuard<'_, Shard<V>> {
         let shard = &self.shards[index & (self.shards.len() - 1)];
-        shard.0.lock().unwrap_or_else(PoisonError::into_inner)
+        shard.0.lock()
     }
 
     #[inline(never)]
@@ -198,13 +155,6 @@ impl<V: Tenant> Table<V> {
         }
     }
 
-    #[inline]
-    fn value_resized(&self, shard: &mut Shard<V>, before: usize, after: usize) {
-        if before != after {
-            self.account(shard, |shard| shard.value_bytes = shard.value_bytes + after - before);
-        }
-    }
-
     #[cold]
     fn full(&self) -> Error {
         if self.full_warning.is_due() {
@@ -214,6 +164,60 @@ impl<V: Tenant> Table<V> {
             );
         }
         Error::new(ErrorKind::StoreFull, "the rate limiter's memory is full (`max_bytes`)")
+    }
+}
+
+/// A key's place in a [`Table`], locked.
+pub(crate) struct Entry<'a, V: Tenant> {
+    table: &'a Table<V>,
+    shard: MutexGuard<'a, Shard<V>>,
+    id: u128,
+    at: Option<usize>,
+    /// The time to judge at.
+    pub(crate) now: Nanos,
+}
+
+impl<V: Tenant> Entry<'_, V> {
+    /// A known key's value, for changes that neither allocate nor free.
+    #[inline]
+    pub(crate) fn known(&mut self) -> Option<&mut V> {
+        self.at.map(|at| self.shard.value(at))
+    }
+
+    /// Runs `change` on the key's value. An unknown key starts empty.
+    #[inline]
+    pub(crate) fn update<R>(
+        mut self,
+        change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
+    ) -> Result<R, Error> {
+        let result = match self.at {
+            Some(at) => self.resize(at, change),
+            None => self.table.insert(&mut self.shard, self.id, self.now, change),
+        };
+        drop(self.shard);
+        result.map_err(|NoRoom| self.table.full())
+    }
+
+    /// Like [`Self::update`] for calls that add nothing, and so leave an unknown key unknown.
+    pub(crate) fn visit<R>(mut self, visit: impl FnOnce(&mut V, Nanos) -> R) -> R {
+        let Some(at) = self.at else { return visit(&mut V::default(), self.now) };
+        let (result, expiry) = self.resize(at, |value, now| (visit(value, now), value.tidy(now)));
+        self.shard.expect_expiry(expiry.unwrap_or(self.now));
+        result
+    }
+
+    /// Runs a change that may allocate or free, and accounts for that.
+    #[inline]
+    fn resize<R>(&mut self, at: usize, change: impl FnOnce(&mut V, Nanos) -> R) -> R {
+        let value = self.shard.value(at);
+        let (before, result) = (value.heap_bytes(), change(value, self.now));
+        let after = value.heap_bytes();
+        if after != before {
+            let resize =
+                |shard: &mut Shard<V>| shard.value_bytes = shard.value_bytes + after - before;
+            self.table.account(&mut self.shard, resize);
+        }
+        result
     }
 }
 

@@ -42,10 +42,10 @@ impl Local {
         decision: Decision,
         redis_time: u64,
     ) -> Stamp {
-        let learned = self.table.update(id, self.clock.now(), |known, now| {
+        let learned = self.table.entry(id, self.clock.now()).update(|known, now| {
             known.log.age(quota, now);
             if !decision.is_allowed() {
-                if !decision.never_fits {
+                if !decision.never_fits() {
                     known.refusal =
                         Some(Refusal { decision, until: now + decision.wait, redis_time });
                 }
@@ -67,7 +67,7 @@ impl Local {
         cost: u64,
     ) -> Result<(Decision, Stamp), Error> {
         let can_fit = quota.windows().iter().all(|window| window.fits(0, cost));
-        self.table.update(id, self.clock.now(), |known, now| {
+        self.table.entry(id, self.clock.now()).update(|known, now| {
             known.refusal.take_if(|refusal| refusal.until <= now);
             let room =
                 known.refusal.as_ref().map_or(u64::MAX, |refusal| refusal.decision.remaining);
@@ -86,7 +86,7 @@ impl Local {
     }
 
     pub(super) fn refund(&self, id: u128, stamp: Stamp, cost: u64) {
-        self.table.visit(id, self.clock.now(), |known, now| {
+        self.table.entry(id, self.clock.now()).visit(|known, now| {
             let refunded = known.log.refund(stamp, cost, now);
             if let Some(refusal) = &mut known.refusal {
                 refusal.decision.remaining += refunded;
@@ -95,7 +95,7 @@ impl Local {
     }
 
     pub(super) fn reset(&self, id: u128) {
-        self.table.visit(id, self.clock.now(), |known, now| {
+        self.table.entry(id, self.clock.now()).visit(|known, now| {
             known.log.reset(now);
             known.refusal = None;
         });

@@ -208,7 +208,7 @@ impl Shared {
                 (Decision::from_tallies(quota, cost, empty), Stamp::default())
             }
         };
-        Ok((Decision { local: true, ..decision }, receipt(Stamp::default(), stamp)))
+        Ok((decision.into_local(), receipt(Stamp::default(), stamp)))
     }
 }
 

@@ -23,7 +23,7 @@ pub(super) fn search(start: usize, end: usize, reached: impl Fn(usize) -> bool) 
     let (mut low, mut high) = (start, start);
     while high < end && !reached(high) {
         low = high + 1;
-        high = end.min(low + (high - start));
+        high = end.min(low + (high - start) / 2);
     }
     while low < high {
         let middle = low.midpoint(high);

@@ -47,6 +47,31 @@ pub(crate) struct Stamp {
 }
 
 impl Log {
+    /// The usual case, and the whole rule in small: one exact window, in which each entry costs 1.
+    /// It allocates nothing, and leaves any other case to [`Self::check`].
+    #[inline]
+    pub(crate) fn check_plain(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Option<Decision> {
+        let ([window], 1, None) = (quota.windows(), cost, &self.rare) else { return None };
+        if !window.is_exact() || window.length != self.keep || window.limit == 0 {
+            return None;
+        }
+        self.expire(now);
+        let room = window.limit.checked_sub(self.len() as u64)?;
+        if room > 0 {
+            if self.times.is_full() {
+                return None;
+            }
+            self.times.push(now);
+        }
+        Some(Decision {
+            limit: window.limit,
+            window: window.length,
+            remaining: room.saturating_sub(1),
+            wait: self.times.get(0) + window.length - now,
+            flags: (room == 0).into(),
+        })
+    }
+
     /// Decides, and records the request if it is admitted.
     #[inline]
     pub(crate) fn check(

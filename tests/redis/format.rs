@@ -88,7 +88,7 @@ async fn a_foreign_or_damaged_value_fails_that_key_alone() {
         &["SET @ 17"],
         &["SETRANGE @ 0 xyz"],
         &["SETRANGE @ 20 zz"],
-        &["SETRANGE @ 63 zzzzzzz"],
+        &["SETRANGE @ 67 zzzzzzz"],
         &["EVAL redis.call('SET',KEYS[1],redis.call('GETRANGE',KEYS[1],0,-2)) 1 @"],
     ];
     for damage in damages {
@@ -117,7 +117,7 @@ async fn a_long_log_gives_its_memory_back_and_counter_mode_stays_small() {
     assert!((7_000..9_000).contains(&bytes()));
     clock.set(secs(60));
     limiter.check("key").await.unwrap();
-    assert_eq!(bytes(), 70);
+    assert_eq!(bytes(), 74);
 
     limiter.set_quota(quota("5/s, 99999/hour @ 1m"));
     for _ in 0..3_000 {

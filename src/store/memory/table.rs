@@ -4,8 +4,7 @@ use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use foldhash::fast::RandomState;
-use spin::mutex::{SpinMutex, SpinMutexGuard as MutexGuard};
-type Mutex<T> = SpinMutex<T, spin::Yield>;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use super::shard::Shard;
 use crate::quota::Nanos;
@@ -35,7 +34,7 @@ pub(crate) trait Tenant: Default {
 pub(crate) struct NoRoom;
 
 pub(crate) struct Table<V: Tenant> {
-    shards: Box<[Padded<Mutex<Shard<V>>>]>,
+    shards: Box<[Padded<Lock<Shard<V>>>]>,
     hasher: RandomState,
     max_bytes: usize,
     next_sweep: AtomicU64,
@@ -43,6 +42,10 @@ pub(crate) struct Table<V: Tenant> {
     bytes: Padded<AtomicUsize>,
     full_warning: Throttle,
 }
+
+/// Held for nanoseconds, and yields to the scheduler when it is taken. A lock that can put threads
+/// to sleep needs a second atomic write to unlock, and was slower by half on a contended key.
+type Lock<T> = SpinMutex<T, spin::Yield>;
 
 /// Keeps what threads write to off each other's cache lines.
 #[repr(align(64))]
@@ -52,7 +55,7 @@ impl<V: Tenant> Table<V> {
     pub(crate) fn new(max_bytes: usize) -> Self {
         let shards = (max_bytes / BYTES_PER_SHARD).clamp(1, MAX_SHARDS).next_power_of_two();
         Self {
-            shards: (0..shards).map(|_| Padded(Mutex::new(Shard::new()))).collect(),
+            shards: (0..shards).map(|_| Padded(Lock::new(Shard::new()))).collect(),
             hasher: RandomState::default(),
             max_bytes,
             next_sweep: AtomicU64::new(0),
@@ -94,7 +97,7 @@ impl<V: Tenant> Table<V> {
     }
 
     #[inline]
-    fn lock(&self, index: usize) -> MutexGuard<'_, Shard<V>> {
+    fn lock(&self, index: usize) -> SpinMutexGuard<'_, Shard<V>> {
         let shard = &self.shards[index & (self.shards.len() - 1)];
         shard.0.lock()
     }
@@ -170,7 +173,7 @@ impl<V: Tenant> Table<V> {
 /// A key's place in a [`Table`], locked.
 pub(crate) struct Entry<'a, V: Tenant> {
     table: &'a Table<V>,
-    shard: MutexGuard<'a, Shard<V>>,
+    shard: SpinMutexGuard<'a, Shard<V>>,
     id: u128,
     at: Option<usize>,
     /// The time to judge at.

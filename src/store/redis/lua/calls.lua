@@ -35,7 +35,7 @@ local ttl_micros, ttl_text
 local function ttl()
   local micros = latest + keep - reading
   if micros ~= ttl_micros then
-    ttl_micros, ttl_text = micros, format('%d', max(ceil(micros / 1000), 0) + ttl_margin)
+    ttl_micros, ttl_text = micros, format('%d', max(math.ceil(micros / 1000), 0) + ttl_margin)
   end
   return ttl_text
 end
@@ -47,7 +47,7 @@ end
 
 local function check(request)
   local windows, cost = request.windows, request.cost
-  local header_changed = keep_for(request.reach)
+  local header_changed = (keep ~= request.reach or shorter_reach > 0) and keep_for(request.reach)
   local admitted, tallies = true, ''
   for index = 1, #windows do
     local fits, used, wait = tally(windows[index], cost)
@@ -66,7 +66,7 @@ local function check(request)
     -- Writes nothing unless someone has removed the TTL.
     call('PEXPIRE', key, ttl(), 'NX')
   end
-  return pack('>ddd', admitted and 0 or 1, now, generation) .. tallies
+  return pack('>dddc0', admitted and 0 or 1, now, generation, tallies)
 end
 
 local function usage(request)
@@ -93,7 +93,7 @@ local function run(index)
   end
   -- A log made after a reset must not pass for the one before it. 0 is kept for "no log".
   open(KEYS[index], (seed + index) % (2 ^ 32 - 1) + 1)
-  now = max(reading, latest)
+  now = reading > latest and reading or latest
   expire()
   if request.kind == CHECK then return check(request) end
   if request.kind == USAGE then return usage(request) end

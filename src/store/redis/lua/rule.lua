@@ -1,13 +1,14 @@
 -- The rule, step for step as in store/memory/log. Times are microseconds.
 
-local now
+-- `oldest` is the time of the first live entry, or `now` in an empty log.
+local now, oldest
 
 -- The first index from `low` on where `reached(index, goal)` holds, or `count`.
 local function search(low, reached, goal)
   local start, high = low, low
   while high < count and not reached(high, goal) do
     low = high + 1
-    high = min(count, low + high - start)
+    high = min(count, low + floor((high - start) / 2))
   end
   while low < high do
     local middle = floor((low + high) / 2)
@@ -36,8 +37,12 @@ local function counts_from(window)
 end
 
 local function expire()
-  local live = search(first, is_from, now - keep + 1)
-  if live > first then first, holds_from = live, time_of(live - 1) + 1 end
+  oldest = first < count and time_of(first) or now
+  if first < count and oldest <= now - keep then
+    local live = search(first + 1, is_from, now - keep + 1)
+    first, holds_from = live, time_of(live - 1) + 1
+    oldest = first < count and time_of(first) or now
+  end
   if first == count then first, plain, count, holds_from = 0, 0, 0, now end
 end
 
@@ -60,11 +65,13 @@ end
 
 -- Whether `cost` fits, the units that count, and the wait.
 local function tally(window, cost)
-  local awaited = search(first, is_from, counts_from(window))
+  local awaited, time, limit = first, oldest, window.limit
+  if oldest <= now - window.length then awaited = search(first, is_from, counts_from(window)) end
   local used = units_from(awaited)
-  local fits = window.limit > 0 and used + cost <= window.limit
-  if not fits then awaited = search(awaited, leaves_at_most, window.limit - cost) end
-  local time = awaited < count and time_of(awaited) or now
+  local fits = limit > 0 and used + cost <= limit
+  -- If one unit is all that is missing, the first entry to leave makes the room.
+  if used + cost > limit + 1 then awaited = search(awaited, leaves_at_most, limit - cost) end
+  if awaited > first then time = awaited < count and time_of(awaited) or now end
   return fits, used, slot_end(window, time) + window.length - now
 end
 

@@ -1,4 +1,46 @@
-//! An exact sliding window.
+//! Tower middleware that limits requests with an exact sliding window.
+//!
+//! No interval of one window's length ever holds more than the limit, and the wait that a refusal
+//! names is exact.
+//!
+//! ```no_run
+//! use std::net::SocketAddr;
+//!
+//! use axum::{Router, routing::get};
+//! use tower_sliding_window::{Quota, SlidingWindowLayer, key};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> std::io::Result<()> {
+//! let app = Router::new()
+//!     .route("/", get("Hello!"))
+//!     .layer(SlidingWindowLayer::new(Quota::per_minute(100), key::ClientIp::new()));
+//!
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:3000").await?;
+//! axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await
+//! # }
+//! ```
+//!
+//! # Three levels
+//!
+//! | Level | Start at | Job |
+//! |---|---|---|
+//! | HTTP | [`SlidingWindowLayer`], [`key`] | takes a key from each request, and answers 429 |
+//! | Limiter | [`Limiter`], [`Quota`] | a named quota, also for work that is not HTTP |
+//! | Store | [`MemoryStore`], `RedisStore`, [`store`] | keeps each key's log, and applies the rule |
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `axum` (default) | the peer's address from axum's connect info, and `key::MatchedRoute` |
+//! | `tonic` | the peer's address from tonic, and wrapping a single gRPC service |
+//! | `redis` | `RedisStore`, for Redis 7.0 or later and Valkey |
+//! | `redis-tls` | `rediss://` URLs, through rustls |
+//! | `serde` | `Serialize` and `Deserialize` for [`Quota`] |
+//! | `metrics` | counters and gauges through the `metrics` crate |
+//!
+//! The `docs` folder of the source has recipes, and pages on proxies, responses and running Redis.
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod decision;
 mod error;
@@ -19,3 +61,23 @@ pub use store::key::Key;
 pub use store::memory::MemoryStore;
 #[cfg(feature = "redis")]
 pub use store::redis::{OnFailure, RedisStore};
+
+/// Makes each Rust snippet of the manual a doctest.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+    #[doc = include_str!("../docs/recipes.md")]
+    mod recipes {}
+    #[doc = include_str!("../docs/keys.md")]
+    mod keys {}
+    #[doc = include_str!("../docs/responses.md")]
+    mod responses {}
+    #[doc = include_str!("../docs/monitoring.md")]
+    mod monitoring {}
+    #[doc = include_str!("../docs/from-tower-governor.md")]
+    mod from_tower_governor {}
+    #[cfg(feature = "redis")]
+    #[doc = include_str!("../docs/redis.md")]
+    mod redis {}
+}

@@ -25,6 +25,7 @@ impl Plan {
     }
 }
 
+/// The routes, with their limits.
 pub fn app() -> Result<Router, BoxError> {
     let client = key::ClientIp::new().trust_proxies(["127.0.0.1/32".parse()?]);
     let addresses = Limiter::new(Quota::per_minute(100));

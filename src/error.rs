@@ -23,8 +23,10 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The program is set up wrongly: a bad quota, no peer address, a wrong Redis password. 500.
+    /// The program is set up wrongly: a bad quota, a wrong Redis password. 500.
     Config,
+    /// The server gave the request no client address. 500, unless an `.or(..)` finds another key.
+    MissingPeer,
     /// The request does not carry the key. 400, unless an `.or(..)` finds another.
     MissingKey,
     /// The request carries a key that is too long or ambiguous. 400.

@@ -26,6 +26,8 @@ async fn each_grpc_type_is_refused_in_kind_and_rest_gets_429() {
         assert_eq!(fields.map(|name| header(&refusal, name)), [answered, "8", "1500"]);
     }
     assert_eq!(call(&layer, "application/grpcish").await.status(), 429);
+    let pretender = with_header(request("GET /"), "content-type", "application/grpc");
+    assert_eq!(send(&layer, pretender).await.status(), 429);
 }
 
 #[tokio::test]
@@ -104,6 +106,25 @@ mod tonic_server {
             Server::builder().layer(layer()).add_service(health).serve_with_incoming(incoming),
         );
         assert_second_call_is_exhausted(endpoint).await;
+    }
+
+    #[tokio::test]
+    async fn only_failed_calls_count_with_the_manuals_refund_rule() {
+        let (incoming, endpoint) = listen("http").await;
+        let layer = layer().refund_if(|response| !response.headers.contains_key("grpc-status"));
+        let health = layer.layer(tonic_health::server::health_reporter().1);
+        tokio::spawn(Server::builder().add_service(health).serve_with_incoming(incoming));
+
+        let mut client = HealthClient::new(endpoint.connect().await.unwrap());
+        let mut codes = Vec::new();
+        for service in ["", "", "unknown", ""] {
+            let reply = client.check(HealthCheckRequest { service: service.into() }).await;
+            codes.push(reply.err().map(|status| status.code()));
+        }
+        assert_eq!(
+            codes,
+            [None, None, Some(tonic::Code::NotFound), Some(tonic::Code::ResourceExhausted)]
+        );
     }
 
     #[tokio::test]

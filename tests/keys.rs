@@ -201,7 +201,8 @@ fn an_undeclared_proxy_earns_one_warning() {
     assert_eq!(warnings(ClientIp::new(), "198.51.100.1", XFF), 0);
     assert_eq!(warnings(ClientIp::new(), "2001:db8::1", XFF), 0);
     assert_eq!(warnings(ClientIp::new(), "10.0.0.1", "x-other"), 0);
-    assert_eq!(warnings(behind_proxy(), "192.168.0.1", XFF), 0);
+    assert_eq!(warnings(behind_proxy(), "192.168.0.1", XFF), 1);
+    assert_eq!(warnings(behind_proxy().header("x-real-ip"), "198.51.100.1", "x-real-ip"), 0);
 }
 
 #[test]
@@ -212,7 +213,11 @@ fn a_unix_socket_proxy_must_be_declared_and_must_name_the_client() {
     );
     let unix = ClientIp::new().trust_unix_socket();
     assert_eq!(unix.address(&proxied).unwrap().to_string(), "203.0.113.7");
-    assert_eq!(unix.address(&parts("", XFF, &[b"unix:"])).unwrap_err().kind(), ErrorKind::Config);
+    assert_eq!(
+        unix.address(&parts("", XFF, &[b"unix:"])).unwrap_err().kind(),
+        ErrorKind::MissingPeer
+    );
+    assert_eq!(ClientIp::new().or(key::Global).extract(&proxied), Ok(key::Global.into()));
 }
 
 #[test]
@@ -272,10 +277,10 @@ fn a_header_value_is_its_key_however_it_is_sent() {
 
 #[test]
 fn a_fallback_cannot_pose_as_the_first_choice() {
-    let chain = key::Extension::<String>::new()
-        .or(key::Header::new("a"))
-        .or(key::Header::new("b"))
-        .or(ClientIp::new());
+    fn first_two() -> impl KeyExtractor {
+        key::Extension::<String>::new().or(key::Header::new("a"))
+    }
+    let chain = first_two().or(key::Header::new("b")).or(ClientIp::new());
     let key = |name, value: &[&[u8]]| chain.extract(&parts("192.0.2.1", name, value));
     let mut signed_in = parts("192.0.2.1", "a", &[b"other"]);
     signed_in.extensions.insert("192.0.2.1".to_owned());

@@ -230,7 +230,7 @@ fn a_full_log_takes_eight_bytes_a_request_and_shrinks_when_traffic_does() {
     let (limiter, store, clock) = set_up(quota("1100/min"), ROOMY);
     assert!((0..1_100).all(|_| admits(&limiter, "key")));
     assert!((8_800..9_000).contains(&store.bytes_held()), "{store:?}");
-    for _ in 0..12 {
+    for _ in 0..16 {
         clock.advance(secs(10));
         admits(&limiter, "key");
     }

@@ -98,7 +98,7 @@ async fn a_route_has_one_budget_in_place_of_the_layers() {
 #[tokio::test]
 async fn routes_share_a_limiter_and_the_rest_pass() {
     let shared = Limiter::new(quota("1/60s"));
-    let layer = SlidingWindowLayer::for_routes(MemoryStore::new(), key::Global)
+    let layer = SlidingWindowLayer::for_routes("pages", MemoryStore::new(), key::Global)
         .route("/a", shared.clone())
         .route("/b", shared.clone());
     assert_eq!(statuses(&layer, &["/a", "/b", "/c", "/c"]).await, [200, 429, 200, 200]);
@@ -116,6 +116,9 @@ fn a_bad_or_clashing_pattern_names_its_cause() {
         ("PSOT /login", "`PSOT` is not a known method"),
         ("/users/:id", "`{name}`"),
         ("/files/*", "`{*name}`"),
+        ("/api*", "`{*name}`"),
+        ("/u/<id>", "`{name}`"),
+        ("/u/{id:[0-9]+}", "regular expression"),
         ("/a?b=c", "not a query"),
         ("/café", "percent-encode"),
         ("/a/{id", "invalid route"),

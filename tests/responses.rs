@@ -167,7 +167,8 @@ async fn names_and_messages_stay_text() {
     }
     let layer = SlidingWindowLayer::new(quota("1/s"), Rude);
     assert_eq!(json(&send(&layer, request("/")).await)["detail"], "\"100%\"  ü");
-    let call = send(&layer, with_header(request("/"), "content-type", "application/grpc")).await;
+    let call =
+        send(&layer, with_header(request("POST /"), "content-type", "application/grpc")).await;
     assert_eq!(header(&call, "grpc-message"), "\"100%25\"%0D%0A%C3%BC");
 }
 
@@ -184,6 +185,15 @@ async fn a_hook_replaces_the_response_and_sees_the_cause() {
     let refusal = send(&layer, with_header(request("/a"), "x-api-key", "k")).await;
     assert_eq!((refusal.status().as_u16(), refusal.body().as_str()), (403, "/a Some(0) None"));
     assert_eq!(send(&layer, request("/b")).await.body(), "/b None Some(MissingKey)");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_made_from_nothing_still_says_when_to_come_back() {
+    let layer = layer("1/min").on_refusal(|_, _| Response::builder().status(429).body("").unwrap());
+    send(&layer, request("/")).await;
+    let refusal = send(&layer, request("/")).await;
+    assert_eq!(header(&refusal, "retry-after"), "60");
+    assert_eq!(header(&refusal, "ratelimit"), r#""default";r=0;t=60"#);
 }
 
 #[tokio::test]

@@ -77,15 +77,18 @@ impl SlidingWindowLayer {
 
     /// Limits only the [routes](Self::route) that it is given, and passes the rest.
     ///
+    /// `name` and `store` are as in [`Limiter::with_store`], and a bad name panics as it does there.
+    ///
     /// ```
     /// use tower_sliding_window::{MemoryStore, Quota, SlidingWindowLayer, key};
     ///
-    /// let layer = SlidingWindowLayer::for_routes(MemoryStore::new(), key::ClientIp::new())
+    /// let layer = SlidingWindowLayer::for_routes("forms", MemoryStore::new(), key::ClientIp::new())
     ///     .route("POST /signup", Quota::per_hour(3));
     /// ```
-    pub fn for_routes(store: impl Store, extractor: impl KeyExtractor) -> Self {
+    #[track_caller]
+    pub fn for_routes(name: &str, store: impl Store, extractor: impl KeyExtractor) -> Self {
         // This limiter is never asked. It lends its name and its store to the routes.
-        let parent = Limiter::with_store("route", Quota::per_second(0), store);
+        let parent = Limiter::with_store(name, Quota::per_second(0), store);
         Self::new(parent, extractor).with(|policy| policy.routes_only = true)
     }
 
@@ -148,10 +151,13 @@ impl SlidingWindowLayer {
     /// The charge comes first, so parallel attempts cannot slip through. A request that is dropped,
     /// or whose service fails with an error, stays charged. Each call adds a reason to refund.
     ///
+    /// A failed gRPC call has status 200 too. There, test for the absence of a `grpc-status` header,
+    /// which tonic sets when a handler returns an error. Trailers come too late for this hook.
+    ///
     /// ```
     /// use tower_sliding_window::{MemoryStore, Quota, SlidingWindowLayer, key};
     ///
-    /// let failed_logins = SlidingWindowLayer::for_routes(MemoryStore::new(), key::ClientIp::new())
+    /// let failures = SlidingWindowLayer::for_routes("auth", MemoryStore::new(), key::ClientIp::new())
     ///     .route("POST /login", "5/15m".parse::<Quota>()?)
     ///     .refund_if(|response| response.status.is_success());
     /// # Ok::<(), tower_sliding_window::Error>(())
@@ -195,8 +201,9 @@ impl SlidingWindowLayer {
 
     /// Changes or replaces each response that the layer gives in place of the inner service's.
     ///
-    /// The response's extensions hold the [`Decision`] of a 429, or else the [`Error`]. gRPC calls
-    /// do not pass through the hook, because their clients expect a fixed form.
+    /// The response's extensions hold the [`Decision`] of a 429, or else the [`Error`]. The status
+    /// is whatever the hook returns; `Retry-After` and the rate limit headers are added afterwards.
+    /// gRPC calls do not pass through the hook, because their clients expect a fixed form.
     ///
     /// ```
     /// use http::header::{CONTENT_TYPE, HeaderValue};

@@ -5,7 +5,7 @@
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
-use http::{HeaderValue, Response, StatusCode};
+use http::{HeaderValue, Method, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::refusal::{NEVER_FITS, explain};
@@ -26,6 +26,10 @@ impl Call {
     pub(super) fn of(request: &Parts) -> Option<Self> {
         const TYPES: [&str; 3] =
             ["application/grpc", "application/grpc-web", "application/grpc-web-text"];
+        // Only a POST can be a call. Anything else must not win a 200 by naming a content type.
+        if request.method != Method::POST {
+            return None;
+        }
         let content_type = request.headers.get(CONTENT_TYPE)?.as_bytes();
         let family = content_type.split(|byte| b"+;".contains(byte)).next()?.trim_ascii();
         TYPES.into_iter().find(|known| family.eq_ignore_ascii_case(known.as_bytes())).map(Self)
@@ -42,9 +46,6 @@ impl Call {
         };
         let mut response = self.status(RESOURCE_EXHAUSTED, &message);
         response.headers_mut().insert("grpc-retry-pushback-ms", pushback.into());
-        if !decision.never_fits() {
-            response.headers_mut().insert("retry-after", whole_seconds(decision.wait).into());
-        }
         response
     }
 

@@ -1,5 +1,6 @@
 //! The rate limit headers.
 
+use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::text::{Text, whole_seconds};
@@ -49,6 +50,13 @@ impl Report<'_> {
             Headers::Draft12 => self.write_ietf(";a=", ";w=", headers),
             Headers::XRateLimit => self.write_legacy(headers),
             Headers::None => {}
+        }
+    }
+
+    /// Leaves a value that the user's hook has set.
+    pub(super) fn write_retry_after(&self, headers: &mut HeaderMap) {
+        if !self.decision.never_fits() && !headers.contains_key(RETRY_AFTER) {
+            append(headers, RETRY_AFTER, Some(whole_seconds(self.decision.wait).into()));
         }
     }
 

@@ -92,7 +92,7 @@ impl Policy {
         }
     }
 
-    /// The check that a request needs, or its verdict if there is none to make.
+    /// The check that a request needs, if it needs one.
     #[inline]
     pub(super) fn plan(&self, request: &request::Parts) -> Result<Option<Check<&Limiter>>, Error> {
         if self.skip_if.as_ref().is_some_and(|skip| skip(request)) {
@@ -121,7 +121,7 @@ impl Policy {
         check.limiter.observe(&answer, self.dry_run);
         let (decision, receipt) = match answer {
             Ok(answer) => answer,
-            Err(error) => return self.fail(request, error),
+            Err(error) => return self.fail(request, check.limiter, error),
         };
         self.announce(request, check, &decision);
         if !decision.is_allowed() && !self.dry_run {
@@ -169,19 +169,23 @@ impl Policy {
     ) -> Response<Bytes> {
         let report =
             Report { limiter: check.limiter.name(), quota: &check.quota, decision: &decision };
-        let call = grpc::Call::of(request);
-        let mut response = match &call {
-            Some(call) => call.over_limit(&decision),
-            None => refusal::over_limit(&report),
+        let mut response = match grpc::Call::of(request) {
+            Some(call) => with_cause(call.over_limit(&decision), decision),
+            None => self.customize(request, with_cause(refusal::over_limit(&report), decision)),
         };
+        report.write_retry_after(response.headers_mut());
         report.write(self.headers, response.headers_mut());
-        response.extensions_mut().insert(decision);
-        if call.is_some() { response } else { self.customize(request, response) }
+        response
     }
 
     #[cold]
-    pub(super) fn fail(&self, request: &request::Parts, error: Error) -> Verdict {
-        let limiter = self.limiter.name();
+    pub(super) fn fail(
+        &self,
+        request: &request::Parts,
+        limiter: &Limiter,
+        error: Error,
+    ) -> Verdict {
+        let limiter = limiter.name();
         match error.kind() {
             // The client's mistake, or one that the store has logged itself.
             ErrorKind::MissingKey | ErrorKind::InvalidKey | ErrorKind::StoreFull => {
@@ -193,13 +197,10 @@ impl Policy {
         if self.dry_run {
             return Verdict::Pass(None);
         }
-        let call = grpc::Call::of(request);
-        let mut response = match &call {
-            Some(call) => call.failed(&error),
-            None => refusal::failed(&error),
-        };
-        response.extensions_mut().insert(error);
-        Verdict::Refuse(if call.is_some() { response } else { self.customize(request, response) })
+        Verdict::Refuse(match grpc::Call::of(request) {
+            Some(call) => with_cause(call.failed(&error), error),
+            None => self.customize(request, with_cause(refusal::failed(&error), error)),
+        })
     }
 
     fn customize(&self, request: &request::Parts, response: Response<Bytes>) -> Response<Bytes> {
@@ -208,6 +209,14 @@ impl Policy {
             None => response,
         }
     }
+}
+
+fn with_cause<T>(mut response: Response<Bytes>, cause: T) -> Response<Bytes>
+where
+    T: Clone + Send + Sync + 'static,
+{
+    response.extensions_mut().insert(cause);
+    response
 }
 
 impl Admission {

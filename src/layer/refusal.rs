@@ -1,7 +1,7 @@
 //! The responses that the layer gives in place of the inner service's, for HTTP clients.
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, StatusCode};
 
 use super::headers::Report;
@@ -14,7 +14,6 @@ pub(super) const NEVER_FITS: &str =
 /// The 429, with an RFC 9457 body of the type that the `RateLimit` draft registers.
 pub(super) fn over_limit(report: &Report<'_>) -> Response<Bytes> {
     let decision = report.decision;
-    let seconds = whole_seconds(decision.wait);
     let mut body = Text::new();
     body.push(concat!(
         r#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#,
@@ -23,7 +22,9 @@ pub(super) fn over_limit(report: &Report<'_>) -> Response<Bytes> {
     if decision.never_fits() {
         body.push(NEVER_FITS);
     } else {
-        body.push("Rate limit exceeded. Retry in ").number(seconds).push(" s.");
+        body.push("Rate limit exceeded. Retry in ")
+            .number(whole_seconds(decision.wait))
+            .push(" s.");
     }
     let mut separator = r#"","violated-policies":["#;
     for (index, window) in report.quota.windows().iter().enumerate() {
@@ -34,11 +35,7 @@ pub(super) fn over_limit(report: &Report<'_>) -> Response<Bytes> {
     }
     body.push("]}");
 
-    let mut response = problem(StatusCode::TOO_MANY_REQUESTS, body.into_body());
-    if !decision.never_fits() {
-        response.headers_mut().insert(RETRY_AFTER, seconds.into());
-    }
-    response
+    problem(StatusCode::TOO_MANY_REQUESTS, body.into_body())
 }
 
 /// The answer when no decision could be made.
@@ -58,7 +55,7 @@ pub(super) fn explain(error: &Error) -> (StatusCode, String) {
             return (StatusCode::BAD_REQUEST, error.to_string());
         }
         ErrorKind::NeverFits => (StatusCode::TOO_MANY_REQUESTS, NEVER_FITS),
-        ErrorKind::Config => (
+        ErrorKind::Config | ErrorKind::MissingPeer => (
             StatusCode::INTERNAL_SERVER_ERROR,
             "The rate limiter is set up wrongly. The server's log says how.",
         ),

@@ -73,7 +73,8 @@ fn shape(path: &str) -> Result<String, String> {
     if !path.bytes().all(|byte| byte.is_ascii_graphic()) {
         return Err("clients percent-encode what is not ASCII, so the pattern must too".into());
     }
-    if path.contains("/:") || path.contains("/*") {
+    let has_bare_star = path.matches('*').count() > path.matches("{*").count();
+    if path.contains("/:") || path.contains('<') || has_bare_star {
         return Err("write a parameter as `{name}` and a wildcard as `{*name}`".into());
     }
     if path.matches('{').count() > MAX_PARAMETERS {
@@ -89,8 +90,12 @@ fn shape(path: &str) -> Result<String, String> {
             shape += "{{";
             rest = after_escape;
         } else {
-            shape += if after.starts_with('*') { "{*_}" } else { "{_}" };
-            rest = after.split_once('}').map_or("", |(_name, after)| after);
+            let (name, after_name) = after.split_once('}').unwrap_or((after, ""));
+            if name.contains(':') {
+                return Err("a parameter takes no type or regular expression".into());
+            }
+            shape += if name.starts_with('*') { "{*_}" } else { "{_}" };
+            rest = after_name;
         }
     }
     Ok(shape + rest)

@@ -36,7 +36,7 @@ where
         let (mut head, body) = request.into_parts();
         let verdict = match self.policy.plan(&head) {
             Ok(None) => Verdict::Pass(None),
-            Err(error) => self.policy.fail(&head, error),
+            Err(error) => self.policy.fail(&head, &self.policy.limiter, error),
             Ok(Some(check)) => match check.limiter.ask(check.key, &check.quota, check.cost) {
                 Reply::Ready(answer) => self.policy.judge(&mut head, &check, answer),
                 Reply::Later(answer) => {

@@ -49,11 +49,9 @@ struct Shared {
 }
 
 impl Limiter {
-    pub(crate) const DEFAULT_NAME: &str = "default";
-
     /// A limiter named `default`, with a [`MemoryStore`] of its own.
     pub fn new(quota: Quota) -> Self {
-        Self::with_store(Self::DEFAULT_NAME, quota, MemoryStore::new())
+        Self::with_store("default", quota, MemoryStore::new())
     }
 
     /// A limiter that keeps its logs in `store`.
@@ -123,7 +121,7 @@ impl Limiter {
     /// history from then on.
     pub fn set_quota(&self, quota: Quota) {
         self.0.later_quota.get_or_init(|| ArcSwap::from_pointee(quota)).store(Arc::new(quota));
-        self.0.waiters.wake();
+        self.0.waiters.wake_all();
     }
 
     /// Admits and records one request, or refuses it and records nothing.
@@ -154,8 +152,9 @@ impl Limiter {
 
     /// Forgets what `key` has used.
     pub async fn reset(&self, key: impl Into<Key>) -> Result<(), Error> {
-        let reply = self.0.store.reset(self.log(key.into()));
-        self.freed(reply.await)
+        let key = key.into();
+        let reply = self.0.store.reset(self.log(key));
+        self.freed(key, reply.await)
     }
 
     #[inline]
@@ -187,16 +186,16 @@ impl Limiter {
 
     pub(crate) fn give_back(&self, key: Key, receipt: Receipt, cost: u64) -> Reply<()> {
         match self.0.store.refund(self.log(key), receipt, cost) {
-            Reply::Ready(result) => Reply::Ready(self.freed(result)),
+            Reply::Ready(result) => Reply::Ready(self.freed(key, result)),
             Reply::Later(result) => {
                 let limiter = self.clone();
-                Reply::later(async move { limiter.freed(result.await) })
+                Reply::later(async move { limiter.freed(key, result.await) })
             }
         }
     }
 
-    fn freed(&self, result: Result<(), Error>) -> Result<(), Error> {
-        self.0.waiters.wake();
+    fn freed(&self, key: Key, result: Result<(), Error>) -> Result<(), Error> {
+        self.0.waiters.wake(key);
         result.inspect_err(|error| self.0.counters.error(error))
     }
 }

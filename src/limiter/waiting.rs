@@ -44,9 +44,9 @@ impl Limiter {
         }
         // Only the first in line asks, so a freed unit wakes one task and not all of them.
         let place = self.0.waiters.join(key);
-        let _turn = place.line.lock().await;
+        let _turn = place.line.turn.lock().await;
         loop {
-            let changed = self.0.waiters.changed.notified();
+            let changed = place.line.changed.notified();
             let answer = match self.ask_now(key, cost) {
                 Reply::Ready(answer) => answer,
                 Reply::Later(answer) => {
@@ -67,18 +67,29 @@ impl Limiter {
 }
 
 /// One line for each key that has waiters, with the number in it.
-type Lines = HashMap<Key, (Arc<Turn<()>>, usize)>;
+type Lines = HashMap<Key, (Arc<Line>, usize)>;
+
+#[derive(Default)]
+struct Line {
+    turn: Turn<()>,
+    changed: Notify,
+}
 
 #[derive(Default)]
 pub(super) struct Waiters {
     lines: Mutex<Lines>,
-    changed: Notify,
 }
 
 impl Waiters {
-    /// Has waiters ask again, because room may have come early.
-    pub(super) fn wake(&self) {
-        self.changed.notify_waiters();
+    /// Has the key's first waiter ask again, because room may have come early.
+    pub(super) fn wake(&self, key: Key) {
+        if let Some((line, _)) = self.lines().get(&key) {
+            line.changed.notify_waiters();
+        }
+    }
+
+    pub(super) fn wake_all(&self) {
+        self.lines().values().for_each(|(line, _)| line.changed.notify_waiters());
     }
 
     fn lines(&self) -> MutexGuard<'_, Lines> {
@@ -96,7 +107,7 @@ impl Waiters {
 struct Place<'a> {
     waiters: &'a Waiters,
     key: Key,
-    line: Arc<Turn<()>>,
+    line: Arc<Line>,
 }
 
 impl Drop for Place<'_> {

@@ -10,6 +10,7 @@ use crate::Error;
 /// Several times what four windows take when spelled out.
 const MAX_TEXT: usize = 512;
 const SHAPE: &str = "expected a count and a window, such as `100/min`";
+const OUT_OF_RANGE: &str = "the window is out of range";
 const SECOND: Nanos = 1_000_000_000;
 
 type Flaw = &'static str;
@@ -34,7 +35,8 @@ fn parse(text: &str) -> Result<Quota, Flaw> {
     if text.split(|c: char| !c.is_alphabetic()).any(|word| word == "M") {
         return Err("`M` could mean minute or month; write `min` or `30d`");
     }
-    let text = text.replace('\n', ";").to_lowercase();
+    let text = text.trim().trim_matches(['"', '\'']).replace('\n', ";").to_lowercase();
+    let text = text.replace("rps", "/s").replace("rpm", "/min");
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ").replace(" and ", ";");
     let mut windows = text.split([',', ';']).map(str::trim).filter(|part| !part.is_empty());
     let first = parse_window(windows.next().ok_or(SHAPE)?)?;
@@ -42,7 +44,7 @@ fn parse(text: &str) -> Result<Quota, Flaw> {
 }
 
 fn parse_window(text: &str) -> Result<Quota, Flaw> {
-    let (count, rest) = ["/", "per", " every ", " in "]
+    let (count, rest) = ["/", "per", " every ", " in ", " a ", " an "]
         .into_iter()
         .find_map(|separator| text.split_once(separator))
         .ok_or(SHAPE)?;
@@ -81,12 +83,16 @@ fn parse_length(text: &str) -> Result<Duration, Flaw> {
     if text.as_bytes().windows(3).any(|three| matches!(three, [b'0'..=b'9', b' ', b'0'..=b'9'])) {
         return Err("two numbers stand side by side in the window; give each a unit");
     }
+    // Ten years are 18 digits of nanoseconds, and humantime panics on some sums that take more.
+    if text.bytes().filter(u8::is_ascii_digit).count() > 18 {
+        return Err(OUT_OF_RANGE);
+    }
     let implied_one = if text.starts_with(char::is_alphabetic) { "1" } else { "" };
     match humantime::parse_duration(&format!("{implied_one}{text}")) {
         Ok(length) => Ok(length),
-        Err(humantime::DurationError::NumberOverflow) => Err("the window is out of range"),
-        Err(_) => Err("the window needs a unit of `ms`, `s`, `min`, `h`, `day` or `week`, \
-                       as in `100/min` or `5/15m`"),
+        Err(humantime::DurationError::NumberOverflow) => Err(OUT_OF_RANGE),
+        Err(_) => Err("the window needs a unit of `ms`, `s`, `min`, `h`, `day` or `week` and \
+                       nothing after it, as in `100/min` or `5/15m`"),
     }
 }
 

@@ -93,7 +93,11 @@ impl Key {
     /// This key as found by the `place`th fallback of an `.or(..)`.
     pub(crate) fn into_fallback(self, place: u64) -> Self {
         let is_address = (self.0 >> VALUE_BITS) as u8 >= Kind::Ipv4 as u8;
-        if is_address { self } else { Self::join(Kind::Fallback, [place.into(), self]) }
+        if is_address || self == Self::GLOBAL {
+            self
+        } else {
+            Self::join(Kind::Fallback, [place.into(), self])
+        }
     }
 }
 

@@ -28,6 +28,7 @@ fn a_bad_url_names_its_flaw_but_not_its_password() {
         ("redis://:s3cret@localhost/zero", "database number"),
         ("redis://:s3cret%ff@localhost", "not UTF-8"),
         ("redis://localhost?password=s3cret", "the only options"),
+        ("redis://localhost:1?password=p@s3cret", "the only options"),
         ("redis://localhost?sentinel_password=s3cret", "need `redis+sentinel://`"),
         ("redis+sentinel://:s3cret@localhost", "name the service"),
         ("unix://host/redis.sock?pass=s3cret", "unix:///path"),
@@ -76,11 +77,19 @@ async fn a_wrong_password_or_a_forbidden_command_is_loud() {
         user no-scripts on >s3cret ~* +@all -@scripting
         user no-time on >s3cret ~* +@all -time
         user no-set on >s3cret ~* +@all -set
+        user no-select on >s3cret ~* +@all -select
         user no-keys on >s3cret ~other:* +@all";
     let server = Server::start(users).await;
-    let logins =
-        ["", ":s3cret", "no-scripts:s3cret", "no-time:s3cret", "no-set:s3cret", "no-keys:s3cret"];
-    let urls = logins.map(|login| format!("redis://{login}@127.0.0.1:{}", server.port));
+    let logins = [
+        "",
+        ":s3cret",
+        "no-scripts:s3cret",
+        "no-time:s3cret",
+        "no-set:s3cret",
+        "no-keys:s3cret",
+        "no-select:s3cret",
+    ];
+    let urls = logins.map(|login| format!("redis://{login}@127.0.0.1:{}/1", server.port));
     for url in urls.into_iter().chain([format!("redis://:right@127.0.0.1:{}/99", server.port)]) {
         let logs = Logs::capture(tracing::Level::DEBUG);
         let limiter = limiter("99/min", RedisStore::open(&url).unwrap().timeout(secs(20)));

@@ -10,7 +10,7 @@ use super::header::header_name;
 use super::proxy_header::{self, MAX_HOPS};
 use super::{KeyExtractor, peer};
 use crate::error::or_panic;
-use crate::{Error, Key};
+use crate::{Error, ErrorKind, Key};
 
 const NO_PEER: &str = "the request has no peer address. On axum, serve the router with \
     `into_make_service_with_connect_info::<SocketAddr>()`. On tonic, turn on this crate's `tonic` \
@@ -62,6 +62,8 @@ impl ClientIp {
     }
 
     /// Believes what proxies in these ranges say. Each call adds to the ranges.
+    ///
+    /// One address is the range `10.0.0.1/32`, or `IpNet::from(address)`.
     #[must_use]
     pub fn trust_proxies(mut self, ranges: impl IntoIterator<Item = IpNet>) -> Self {
         self.proxies.extend(ranges.into_iter().map(canonical));
@@ -118,7 +120,7 @@ impl ClientIp {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the request has no address to go by.
+    /// [`ErrorKind::MissingPeer`] if the request has no address to go by.
     #[inline]
     pub fn address(&self, request: &Parts) -> Result<IpAddr, Error> {
         match peer::address(&request.extensions) {
@@ -129,9 +131,12 @@ impl ClientIp {
             }
             None if self.unix_socket => self.walk(request).ok_or_else(|| {
                 let header = &self.header;
-                Error::config(format!("the proxy on the Unix socket put no address in `{header}`"))
+                Error::new(
+                    ErrorKind::MissingPeer,
+                    format!("the proxy on the Unix socket put no address in `{header}`"),
+                )
             }),
-            None => Err(Error::config(NO_PEER)),
+            None => Err(Error::new(ErrorKind::MissingPeer, NO_PEER)),
         }
     }
 
@@ -151,19 +156,17 @@ impl ClientIp {
         client
     }
 
-    /// Behind a proxy that was not declared, every client would silently share one budget.
+    /// Behind a proxy that no range covers, every client would silently share one budget.
     #[inline]
     fn warn_of_undeclared_proxy(&self, peer: IpAddr, request: &Parts) {
-        let none_declared = self.proxies.is_empty() && !self.unix_socket;
-        if none_declared
-            && !self.warned.load(Relaxed)
-            && (self.header_is_chosen || is_private(peer))
+        if !self.warned.load(Relaxed)
+            && (is_private(peer) || self.header_is_chosen && self.proxies.is_empty())
             && request.headers.contains_key(&self.header)
             && !self.warned.swap(true, Relaxed)
         {
             tracing::warn!(
-                "ignoring `{}`, because no proxy is trusted; if this service is behind one, all \
-                 its clients share one budget until you call `ClientIp::trust_proxies`",
+                "ignoring `{}`, because its sender is not a trusted proxy; if it is your proxy, \
+                 all its clients share one budget until `ClientIp::trust_proxies` covers it",
                 self.header,
             );
         }

@@ -11,9 +11,11 @@ const MAX_VALUE: usize = 16 << 10;
 
 /// The value of a header, such as an API key.
 ///
-/// The key equals the value given as text, so `limiter.reset("key-1")` finds it. A request without
-/// the header gets 400. So does one with a value over 16 KiB, or with two different values, where
-/// the limiter and the handler might each believe another.
+/// The key equals the value given as text, so `limiter.reset("key-1")` finds it; in
+/// `Authorization`, the scheme is first respelled as in `Bearer key-1`.
+///
+/// A request without the header gets 400. So does one with a value over 16 KiB, or with two
+/// different values, where the limiter and the handler might each believe another.
 ///
 /// A client can make up values, and each gets a fresh budget. Check the value before this layer,
 /// or stack a [`ClientIp`](super::ClientIp) limit outside it.

@@ -51,7 +51,8 @@ pub trait KeyExtractor: Send + Sync + 'static {
     /// The request's key. An error refuses the request, with the status of its [`ErrorKind`].
     fn extract(&self, request: &Parts) -> Result<Key, Error>;
 
-    /// Uses `fallback` where this extractor fails with [`ErrorKind::MissingKey`].
+    /// Uses `fallback` where this extractor fails with [`ErrorKind::MissingKey`] or
+    /// [`ErrorKind::MissingPeer`].
     fn or<B: KeyExtractor>(self, fallback: B) -> Or<Self, B>
     where
         Self: Sized,
@@ -96,11 +97,17 @@ impl<A, B> Or<A, B> {
 impl<A: KeyExtractor, B: KeyExtractor> KeyExtractor for Or<A, B> {
     fn extract(&self, request: &Parts) -> Result<Key, Error> {
         match self.first.extract(request) {
-            Err(error) if error.kind() == ErrorKind::MissingKey => {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::MissingKey | ErrorKind::MissingPeer) =>
+            {
                 Ok(self.fallback.extract(request)?.into_fallback(self.place))
             }
             found => found,
         }
+    }
+
+    fn or<Next: KeyExtractor>(self, fallback: Next) -> Or<Self, Next> {
+        Self::or(self, fallback)
     }
 }
 

@@ -134,10 +134,10 @@ impl<V: Tenant> Shard<V> {
         self.next_expiry = self.next_expiry.min(expiry);
     }
 
-    /// Drops idle keys and gives spare memory back, unless that was done within `pause`.
-    pub(super) fn sweep(&mut self, pause: Nanos, hasher: &RandomState) {
+    /// Drops idle keys and gives spare memory back, unless the shard is still resting.
+    pub(super) fn sweep(&mut self, pause_per_key: Nanos, hasher: &RandomState) {
         let now = self.latest;
-        if now < self.next_expiry || now - self.last_sweep < pause {
+        if now < self.next_expiry || now - self.last_sweep < pause_per_key * self.len as Nanos {
             return;
         }
         let len_before = self.len;

@@ -19,8 +19,9 @@ const BYTES_PER_SHARD: usize = 16 << 10;
 const SWEEP_ROUND: Nanos = 30_000_000_000;
 /// After a lull, one call catches up on at most this fraction of a round.
 const SWEEP_CATCH_UP: usize = 8;
-/// A full shard is swept before it grows, but a flood must not pay for that on every request.
-const SWEEP_PAUSE: Nanos = 100_000_000;
+/// Shards are also swept when room runs short. Each then rests this long for every key in it, which
+/// keeps a flood at the cap from spending more than a sliver of its time on sweeps.
+const SWEEP_PAUSE_PER_KEY: Nanos = 50_000;
 
 /// What a [`Table`] holds for each key.
 pub(crate) trait Tenant: Default {
@@ -112,7 +113,7 @@ impl<V: Tenant> Table<V> {
     ) -> Result<R, NoRoom> {
         let fits = |bytes| bytes == 0 || self.bytes().saturating_add(bytes) <= self.max_bytes;
         if shard.growth() > 0 || !fits(1) {
-            self.account(shard, |shard| shard.sweep(SWEEP_PAUSE, &self.hasher));
+            self.account(shard, |shard| shard.sweep(SWEEP_PAUSE_PER_KEY, &self.hasher));
         }
         let mut value = V::default();
         let result = change(&mut value, now)?;
@@ -138,10 +139,14 @@ impl<V: Tenant> Table<V> {
             return;
         }
         for _ in first..end {
-            let mut shard = self.lock(self.next_to_sweep.fetch_add(1, Relaxed));
-            shard.advance_to(now);
-            self.account(&mut shard, |shard| shard.sweep(0, &self.hasher));
+            self.sweep_next(now, 0);
         }
+    }
+
+    fn sweep_next(&self, now: Nanos, pause_per_key: Nanos) {
+        let mut shard = self.lock(self.next_to_sweep.fetch_add(1, Relaxed));
+        shard.advance_to(now);
+        self.account(&mut shard, |shard| shard.sweep(pause_per_key, &self.hasher));
     }
 
     fn account(&self, shard: &mut Shard<V>, change: impl FnOnce(&mut Shard<V>)) {
@@ -159,7 +164,8 @@ impl<V: Tenant> Table<V> {
     }
 
     #[cold]
-    fn full(&self) -> Error {
+    fn full(&self, now: Nanos) -> Error {
+        self.sweep_next(now, SWEEP_PAUSE_PER_KEY);
         if self.full_warning.is_due() {
             tracing::warn!(
                 max_bytes = self.max_bytes,
@@ -198,7 +204,7 @@ impl<V: Tenant> Entry<'_, V> {
             None => self.table.insert(&mut self.shard, self.id, self.now, change),
         };
         drop(self.shard);
-        result.map_err(|NoRoom| self.table.full())
+        result.map_err(|NoRoom| self.table.full(self.now))
     }
 
     /// Like [`Self::update`] for calls that add nothing, and so leave an unknown key unknown.

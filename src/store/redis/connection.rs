@@ -67,9 +67,9 @@ impl Connection {
         self.notices.is_closed() || !self.notices.is_empty() || self.retired.load(Relaxed)
     }
 
-    /// Has the next batch open a new connection.
-    pub(super) fn retire(&self) {
-        self.retired.store(true, Relaxed);
+    /// Has the next batch open a new connection. Returns whether this is the first to say so.
+    pub(super) fn retire(&self) -> bool {
+        !self.retired.swap(true, Relaxed)
     }
 }
 
@@ -158,11 +158,11 @@ pub(super) fn unavailable(server: impl std::fmt::Display, cause: &str) -> Error 
 /// their own, so this goes by the text.
 pub(super) fn classify(address: &Address, error: &RedisError) -> Error {
     const DAMAGE: [&str; 2] = ["DAMAGED", "WRONGTYPE"];
-    const SET_UP: [&str; 12] = [
+    const SET_UP: [&str; 14] = [
         "WRONGPASS",
         "NOAUTH",
         "NOPERM",
-        "NoPerm",
+        "no permissions",
         "ACL",
         "can't run this command",
         "can't access",
@@ -171,6 +171,8 @@ pub(super) fn classify(address: &Address, error: &RedisError) -> Error {
         "Unknown Redis command",
         "Error compiling script",
         "invalid peer certificate",
+        "DB index is out of range",
+        "not allowed in cluster mode",
     ];
     let text = error.to_string();
     let mentions = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
@@ -191,7 +193,7 @@ pub(super) fn classify(address: &Address, error: &RedisError) -> Error {
             "{address} does not speak RESP3; Redis 7.0 or later is needed"
         ));
     }
-    if is_client_set_up || mentions(&SET_UP) || text.contains("refused to switch database") {
+    if is_client_set_up || mentions(&SET_UP) {
         return Error::config(format!(
             "Redis at {address} is set up wrongly for this client: {text}"
         ));

@@ -143,11 +143,10 @@ impl Server {
         });
         match failure {
             None => self.state().breaker.succeed(&self.name),
-            Some(error) => {
-                self.state().breaker.fail(error);
-                // The socket may be dead, or the server no longer the primary.
-                connection.retire();
-            }
+            // The socket may be dead, or the server no longer the primary. That is one failure,
+            // however many batches were in flight.
+            Some(error) if connection.retire() => self.state().breaker.fail(error),
+            Some(_) => {}
         }
         outcomes
     }

@@ -79,8 +79,11 @@ fn read(url: &str) -> Result<Target, Flaw> {
     // Cut in this order, so that passwords may hold `@`, `/`, `#` and `?` unescaped.
     let (rest, sentinel_options) = rest.split_at(rest.find("?sentinel_").unwrap_or(rest.len()));
     let (credentials, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
-    if rest.contains(['?', '#']) {
-        return Err("the only options are `sentinel_username` and `sentinel_password`");
+    // In `host?password=a@b`, the `b` must not be taken for a host and then logged as one.
+    let hides_option = credentials.split_once('?').is_some_and(|(_, query)| query.contains('='));
+    if hides_option || rest.contains(['?', '#']) {
+        return Err("the only options are `sentinel_username` and `sentinel_password`; \
+                    write a `?` in a password as `%3F`");
     }
     let (hosts, path) = rest.split_once('/').unwrap_or((rest, ""));
     let mut path = path.split('/').filter(|segment| !segment.is_empty());

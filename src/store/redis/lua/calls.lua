@@ -79,7 +79,9 @@ end
 
 local function refund(request)
   local index = search(first, is_from, request.time)
-  if request.generation == generation and request.time >= holds_from and index < count then
+  -- A failover can lose the entry. Only one with a cost can have had it merged into a later time.
+  if request.generation == generation and request.time >= holds_from and index < count
+    and (index >= plain or time_of(index) == request.time) then
     commit(take(index, request.cost))
   end
   return ''

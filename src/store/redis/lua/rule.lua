@@ -94,14 +94,20 @@ local function take(index, cost)
     plain, count = plain - 1, count - 1
     return at, later
   end
-  local kept, units = {}, units_from(index)
+  local kept, entry, units = {}, index, units_from(index)
   local taken, left = min(cost, units), max(units - cost, 0)
-  for entry = index, count - 1 do
+  while entry < count and (entry < plain or units_from(entry) > left) do
     local after = units_from(entry + 1)
     if after < left then
       kept[#kept + 1] = costed_entry(time_of(entry), left + taken)
       left = after
     end
+    entry = entry + 1
+  end
+  local later = bytes(offset(entry), offset(count))
+  for position = 1, #later, 2 * FIELD_BYTES do
+    local time, before = unpack('>I7I7', later, position)
+    kept[#kept + 1] = pack('>I7I7', time, (before - taken) % WRAP)
   end
   total, plain, count = (total - taken) % WRAP, min(plain, index), index + #kept
   return at, table.concat(kept)

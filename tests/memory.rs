@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use support::{Clock, Logs, most_in_any_window, quota, secs};
-use tower_sliding_window::store::conformance;
+use tower_sliding_window::store::{Tally, conformance};
 use tower_sliding_window::{Decision, Error, ErrorKind, Key, Limiter, MemoryStore, Quota};
 
 /// No runtime is running, so this also shows that decisions are ready at once.
@@ -61,6 +61,13 @@ async fn paused_time_works_with_no_set_up() {
     assert_eq!(try_check(&limiter, "key", 1).unwrap().retry_after(), Some(secs(1)));
     tokio::time::advance(secs(1)).await;
     assert!(admits(&limiter, "key"));
+}
+
+#[test]
+fn a_window_without_a_tally_counts_as_full() {
+    let tally = Tally { used: 0, wait_nanos: 1 };
+    let decision = Decision::from_tallies(&quota("5/s, 9/min"), 1, [tally]);
+    assert_eq!((decision.remaining(), decision.retry_after()), (0, Some(secs(60))));
 }
 
 #[test]
@@ -159,11 +166,11 @@ fn after_a_lull_a_few_calls_clean_up_but_no_single_one_does() {
 #[test]
 fn churn_holds_memory_in_step_with_the_live_keys() {
     let (limiter, store, clock) = set_up(quota("1/100ms"), ROOMY);
-    for key in 0..200_000 {
-        clock.advance(Duration::from_micros(10));
+    for key in 0..50_000 {
+        clock.advance(Duration::from_micros(40));
         assert!(admits(&limiter, key));
     }
-    assert!(store.keys_held() < 40_000, "{} keys for 10,000 live ones", store.keys_held());
+    assert!(store.keys_held() < 5_000, "{} keys for 2,500 live ones", store.keys_held());
 }
 
 #[test]
@@ -247,15 +254,15 @@ fn a_cost_is_one_entry() {
 #[test]
 fn counter_mode_memory_follows_the_slots_and_not_the_traffic() {
     let quotas = [
-        ("1000000/day @ 1m", 34_000),
-        ("100/s, 1000000/day @ 1m", 34_000),
-        ("100/s, 9000/min @ 1s, 1000000/day @ 1m", 34_000),
-        ("100/10s, 1000000/hour @ 1m", 4_500),
+        ("1000000/day @ 1m", 31_000),
+        ("100/s, 1000000/day @ 1m", 31_000),
+        ("100/s, 9000/min @ 1s, 1000000/day @ 1m", 31_000),
+        ("100/100s, 1000000/hour @ 1m", 1_800),
     ];
     for (text, most_bytes) in quotas {
         let (limiter, store, clock) = set_up(quota(text), ROOMY);
-        for _ in 0..200_000 {
-            clock.advance(Duration::from_millis(700));
+        for _ in 0..15_000 {
+            clock.advance(Duration::from_millis(9_100));
             assert!(admits(&limiter, "key"));
             assert!(store.bytes_held() <= most_bytes, "{text}: {store:?}");
         }

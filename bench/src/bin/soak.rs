@@ -130,5 +130,9 @@ async fn main() {
         assert!(fullest == LIMIT && callers.iter().all(|caller| !caller.is_finished()));
         peaks.push(heap + server);
     }
+    for caller in callers {
+        caller.abort();
+        assert!(caller.await.unwrap_err().is_cancelled());
+    }
     assert!(peaks[peaks.len() - 1] <= 1.25 * peaks[0], "memory grew: {peaks:?}");
 }

@@ -15,6 +15,7 @@ pub(super) async fn run(bench: &mut Bench) {
     costs(bench).await;
     extreme_numbers(bench).await;
     several_windows(bench).await;
+    the_tightest_window_speaks(bench).await;
     quota_changes(bench).await;
     refunds(bench).await;
     logs_are_separate(bench).await;
@@ -134,6 +135,24 @@ async fn several_windows(bench: &mut Bench) {
         let ten_a_second = (0..30).map(|request| request / 10);
         assert_eq!(admitted(bench, &limiter, ten_a_second).await, [0, 0, 1, 1, 2]);
         assert_eq!(check_at(bench, &limiter, 2, 2).await.retry_after(), Some(secs(58)));
+    }
+}
+
+async fn the_tightest_window_speaks(bench: &mut Bench) {
+    let limiter = bench.begin(quota("3/10s, 5/60s, 9/hour"));
+    // The second, the cost, and the limit and length of the window that the decision describes.
+    let calls = [
+        (0, 2, (3, 10)),
+        (10, 1, (5, 60)), // as much room as the first window, but it returns later
+        (55, 2, (5, 60)),
+        (55, 2, (3, 10)), // both refuse, and the first for longer
+        (65, 3, (5, 60)),
+        (65, 4, (3, 10)), // can never fit in the first
+    ];
+    for (second, cost, (limit, length)) in calls {
+        let decision = check_at(bench, &limiter, second, cost).await;
+        let described = (decision.limit(), decision.window(), decision.is_local());
+        assert_eq!(described, (limit, secs(length), false), "cost {cost} at {second} s");
     }
 }
 

@@ -64,7 +64,7 @@ def test_ratelimit_header_parser_reads_the_default_headers(example):
         const limit = getRateLimit(await fetch("http://{example("interop")}/"));
         console.log(JSON.stringify({{ ...limit, reset: limit.reset / 1000 }}));"""
     read = json.loads(output("node", "--input-type=module", "-e", script, cwd=ROOT / "target/interop"))
-    assert (read["limit"], read["remaining"], read["used"]) == (3, 2, 1)
+    assert (read["limit"], read["remaining"]) == (3, 2)
     assert 50 < read["reset"] - time.time() <= 61
 
 

@@ -208,15 +208,17 @@ fn known_keys_cannot_grow_far_past_the_cap() {
             assert!(store.bytes_held() <= cap + cap / 5, "{text}: {store:?}");
         }
         assert!((1_000..20_000).contains(&admitted), "{text}: {admitted}");
+        assert!(keys == 1 || store.bytes_held() > cap + cap / 10, "{text}: {store:?}");
         assert_eq!((0..keys).map(|key| used(&limiter, key)).sum::<u64>(), admitted * cost);
     }
 }
 
 #[test]
-fn refusals_and_looks_make_no_keys() {
+fn refusals_looks_and_free_requests_make_no_keys() {
     let (limiter, store, _) = set_up(quota("1/min"), ROOMY);
     for key in 0..100 {
         assert!(!try_check(&limiter, key, 2).unwrap().is_allowed());
+        assert!(try_check(&limiter, key, 0).unwrap().is_allowed());
         assert_eq!(used(&limiter, key), 0);
         limiter.reset(key).now_or_never().unwrap().unwrap();
     }
@@ -233,10 +235,24 @@ fn a_reset_key_is_dropped_long_before_its_window_ends() {
 }
 
 #[test]
+fn clean_up_in_the_tick_of_a_reset_does_not_revive_an_old_receipt() {
+    let (limiter, _, clock) = set_up(quota("5/min"), ROOMY);
+    // After a lull, every call sweeps.
+    clock.set(secs(600));
+    let old = limiter.charge("key", 1).now_or_never().unwrap().unwrap();
+    limiter.reset("key").now_or_never().unwrap().unwrap();
+    assert!((0..8).all(|_| used(&limiter, "key") == 0));
+    assert!(admits(&limiter, "key"));
+    old.refund().now_or_never().unwrap().unwrap();
+    assert_eq!(used(&limiter, "key"), 1);
+}
+
+#[test]
 fn a_full_log_takes_eight_bytes_a_request_and_shrinks_when_traffic_does() {
     let (limiter, store, clock) = set_up(quota("1100/min"), ROOMY);
     assert!((0..1_100).all(|_| admits(&limiter, "key")));
-    assert!((8_800..9_000).contains(&store.bytes_held()), "{store:?}");
+    // The table has two slots of 64 bytes, and the oldest entry lives in one.
+    assert_eq!(store.bytes_held(), 128 + 8 * 1_099);
     for _ in 0..16 {
         clock.advance(secs(10));
         admits(&limiter, "key");
@@ -247,8 +263,34 @@ fn a_full_log_takes_eight_bytes_a_request_and_shrinks_when_traffic_does() {
 #[test]
 fn a_cost_is_one_entry() {
     let (limiter, store, _) = set_up(quota("70000/day"), ROOMY);
-    assert!((0..7).all(|_| try_check(&limiter, "key", 10_000).unwrap().is_allowed()));
-    assert!(store.bytes_held() < 500, "{store:?}");
+    for _ in 0..7 {
+        assert!(try_check(&limiter, "key", 10_000).unwrap().is_allowed());
+        assert!((129..500).contains(&store.bytes_held()), "{store:?}");
+    }
+}
+
+#[test]
+fn a_slot_is_one_entry() {
+    let (limiter, store, clock) = set_up(quota("70000/day @ 1m"), ROOMY);
+    for _ in 0..1_000 {
+        clock.advance(Duration::from_millis(50));
+        assert!(admits(&limiter, "key"));
+    }
+    assert!(store.bytes_held() < 300, "{store:?}");
+}
+
+#[test]
+fn a_full_store_takes_new_keys_as_soon_as_old_ones_expire() {
+    // Many keys fill the table, or one key fills the rest. No scheduled sweep is due in either case.
+    for (keys, cost) in [(1_000, 1), (1, 2)] {
+        let (limiter, _, clock) = set_up(quota("1000000/s"), 4_096);
+        if keys == 1 {
+            assert!((1..=3).all(|key| admits(&limiter, key)));
+        }
+        assert!((0..1_000).any(|call| try_check(&limiter, call % keys, 1).is_err()));
+        clock.advance(secs(1));
+        assert!(try_check(&limiter, "new", cost).unwrap().is_allowed());
+    }
 }
 
 #[test]
@@ -271,16 +313,22 @@ fn counter_mode_memory_follows_the_slots_and_not_the_traffic() {
 
 #[test]
 fn history_for_a_longer_window_is_let_go_once_that_window_is_out_of_use() {
-    let (limiter, store, clock) = set_up(quota("100/min"), ROOMY);
-    let with = |text| Limiter::with_store("test", quota(text), store.clone());
-    assert!(admits(&limiter, "key"));
-    let (every_second, every_ten) = (with("100/s"), with("100/10s"));
-    let mut held = Vec::new();
-    for second in 1..=80 {
-        clock.set(secs(second));
-        assert!(admits(if second == 30 { &every_ten } else { &every_second }, "key"));
-        held.push(used(&limiter, "key"));
+    // A minute after the first shorter check, the longest of the shorter windows takes over. It
+    // then lasts ten seconds from the first check that needs less.
+    for (ten_second_check, all_let_go) in [(30, 71), (61, 72)] {
+        let (limiter, store, clock) = set_up(quota("100/min"), ROOMY);
+        let with = |text| Limiter::with_store("test", quota(text), store.clone());
+        assert!(admits(&limiter, "key"));
+        let (every_second, every_ten) = (with("100/s"), with("100/10s"));
+        let mut held = vec![1];
+        for second in 1..=80 {
+            clock.set(secs(second));
+            assert!(admits(
+                if second == ten_second_check { &every_ten } else { &every_second },
+                "key"
+            ));
+            held.push(used(&limiter, "key"));
+        }
+        assert_eq!([60, 61, all_let_go - 1, all_let_go, 80].map(|at| held[at]), [60, 10, 10, 1, 1]);
     }
-    // A minute after the first shorter check, the longest of the shorter windows takes over.
-    assert_eq!([held[59], held[60], held[69], held[70], held[79]], [60, 10, 10, 1, 1]);
 }

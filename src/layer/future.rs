@@ -27,11 +27,11 @@ pin_project! {
 }
 
 pin_project! {
-    // The states that wait for a remote store are boxed, so that a local one does not move them.
+    // Whatever only some requests need is boxed, because the future is copied several times.
     #[project = StateProjection]
     enum State<S, B, F, ResBody> {
         Deciding { answer: Pending<(Decision, Receipt)>, waiting: Option<Box<Deciding<S, B>>> },
-        Called { #[pin] future: F, admission: Option<Admission> },
+        Called { #[pin] future: F, admission: Option<Box<Admission>> },
         Refunding { refund: Pending<()>, waiting: Option<Box<Refunding<ResBody>>> },
         Refused { response: Option<Response<Bytes>> },
     }
@@ -47,7 +47,7 @@ pub(super) struct Deciding<S, B> {
 }
 
 /// A response that waits for its refund, so that the client's next request finds the room.
-type Refunding<ResBody> = (response::Parts, ResBody, Admission);
+type Refunding<ResBody> = (response::Parts, ResBody, Box<Admission>);
 
 impl<S: Service<Request<B>>, B, ResBody> ResponseFuture<S, B, ResBody> {
     pub(super) fn deciding(answer: Pending<(Decision, Receipt)>, waiting: Deciding<S, B>) -> Self {
@@ -55,7 +55,7 @@ impl<S: Service<Request<B>>, B, ResBody> ResponseFuture<S, B, ResBody> {
     }
 
     #[inline]
-    pub(super) fn called(future: S::Future, admission: Option<Admission>) -> Self {
+    pub(super) fn called(future: S::Future, admission: Option<Box<Admission>>) -> Self {
         Self { state: State::Called { future, admission } }
     }
 

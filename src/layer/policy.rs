@@ -59,7 +59,7 @@ impl Check<Limiter> {
 }
 
 pub(super) enum Verdict {
-    Pass(Option<Admission>),
+    Pass(Option<Box<Admission>>),
     Refuse(Response<Bytes>),
 }
 
@@ -135,12 +135,8 @@ impl Policy {
         let headers = if self.dry_run { Headers::None } else { self.headers };
         let refund_if = self.refund_if.clone().filter(|_| decision.is_allowed());
         let is_needed = headers != Headers::None || refund_if.is_some();
-        Verdict::Pass(is_needed.then(|| Admission {
-            check: check.owned(),
-            decision,
-            receipt,
-            headers,
-            refund_if,
+        Verdict::Pass(is_needed.then(|| {
+            Box::new(Admission { check: check.owned(), decision, receipt, headers, refund_if })
         }))
     }
 

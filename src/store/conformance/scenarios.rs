@@ -139,6 +139,9 @@ async fn several_windows(bench: &mut Bench) {
 }
 
 async fn the_tightest_window_speaks(bench: &mut Bench) {
+    let limiter = bench.begin(quota("4/s, 3/min, 2/hour, 1/day"));
+    assert_eq!(admitted(bench, &limiter, [0, 0]).await, [0]);
+
     let limiter = bench.begin(quota("3/10s, 5/60s, 9/hour"));
     // The second, the cost, and the limit and length of the window that the decision describes.
     let calls = [
@@ -164,6 +167,14 @@ async fn quota_changes(bench: &mut Bench) {
     limiter.set_quota(quota("5/60s"));
     assert_eq!(admitted(bench, &limiter, [30; 5]).await, [30, 30]);
 
+    limiter.set_quota(quota("0/60s"));
+    assert_eq!(check_at(bench, &limiter, 90, 1).await.retry_after(), None);
+
+    let limiter = bench.begin(quota("1/60s"));
+    assert_eq!(admitted(bench, &limiter, [1]).await, [1]);
+    limiter.set_quota(quota("1/60s @ 10s"));
+    assert_eq!(check_at(bench, &limiter, 20, 1).await.retry_after(), Some(secs(50)));
+
     let short = bench.begin(quota("1/10s"));
     let long = bench.limiter(short.name(), quota("1/100s"));
     assert_eq!(admitted(bench, &short, [0]).await, [0]);
@@ -174,6 +185,12 @@ async fn quota_changes(bench: &mut Bench) {
 }
 
 async fn refunds(bench: &mut Bench) {
+    let limiter = bench.begin(quota("4/60s"));
+    let only = charge_at(bench, &limiter, 0, 1).await;
+    bench.set(secs(60));
+    only.refund().await.unwrap();
+    assert_eq!(used(&limiter).await, 0);
+
     let limiter = bench.begin(quota("4/60s"));
     let first = charge_at(bench, &limiter, 0, 1).await;
     let second = charge_at(bench, &limiter, 10, 2).await;

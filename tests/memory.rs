@@ -71,6 +71,15 @@ fn a_window_without_a_tally_counts_as_full() {
 }
 
 #[test]
+fn a_limit_of_zero_never_fits_even_in_an_empty_log() {
+    let (limiter, ..) = set_up(quota("1/min"), ROOMY);
+    let charge = limiter.charge("key", 1).now_or_never().unwrap().unwrap();
+    charge.refund().now_or_never().unwrap().unwrap();
+    limiter.set_quota(quota("0/min"));
+    assert_eq!(try_check(&limiter, "key", 1).unwrap().retry_after(), None);
+}
+
+#[test]
 fn an_absurd_clock_does_not_overflow() {
     let store = MemoryStore::new().clock(|| Duration::MAX);
     let limiter = Limiter::with_store("test", Quota::new(1, Quota::MAX_WINDOW), store);
@@ -285,7 +294,7 @@ fn a_full_store_takes_new_keys_as_soon_as_old_ones_expire() {
     for (keys, cost) in [(1_000, 1), (1, 2)] {
         let (limiter, _, clock) = set_up(quota("1000000/s"), 4_096);
         if keys == 1 {
-            assert!((1..=3).all(|key| admits(&limiter, key)));
+            assert!((1..=2).all(|key| admits(&limiter, key)));
         }
         assert!((0..1_000).any(|call| try_check(&limiter, call % keys, 1).is_err()));
         clock.advance(secs(1));

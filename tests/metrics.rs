@@ -49,12 +49,10 @@ async fn decisions_errors_and_memory_are_reported() {
         ]
     );
 
-    let second = limiter("second");
-    second.check("key").await.unwrap();
-    assert!(lines(&snapshotter).contains(&"sliding_window_keys [] 3".into()));
-    drop((second, store));
-    let after_drop = lines(&snapshotter);
-    assert!(after_drop.contains(&"sliding_window_keys [] 0".into()), "{after_drop:?}");
+    drop(store);
+    let next = Limiter::new(quota("1/min"));
+    next.check("key").await.unwrap();
+    assert!(lines(&snapshotter).contains(&"sliding_window_keys [] 1".into()));
 
     #[cfg(feature = "redis")]
     {

@@ -292,7 +292,7 @@ fn a_slot_is_one_entry() {
 fn a_full_store_takes_new_keys_as_soon_as_old_ones_expire() {
     // Many keys fill the table, or one key fills the rest. No scheduled sweep is due in either case.
     for (keys, cost) in [(1_000, 1), (1, 2)] {
-        let (limiter, _, clock) = set_up(quota("1000000/s"), 4_096);
+        let (limiter, _, clock) = set_up(quota("1000000/s"), 2_400);
         if keys == 1 {
             assert!((1..=2).all(|key| admits(&limiter, key)));
         }

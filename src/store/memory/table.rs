@@ -45,7 +45,7 @@ pub(crate) struct Table<V: Tenant> {
 }
 
 /// Held for nanoseconds, and yields to the scheduler when it is taken. A lock that can put threads
-/// to sleep needs a second atomic write to unlock, and was slower by half on a contended key.
+/// to sleep needs a second atomic write to unlock, and was a third slower on a contended key.
 type Lock<T> = SpinMutex<T, spin::Yield>;
 
 /// Keeps what threads write to off each other's cache lines.

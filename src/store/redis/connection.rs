@@ -185,7 +185,9 @@ pub(super) fn classify(address: &Address, error: &RedisError) -> Error {
     }
     let is_client_set_up = matches!(
         error.kind(),
-        redis::ErrorKind::AuthenticationFailed | redis::ErrorKind::InvalidClientConfig
+        redis::ErrorKind::AuthenticationFailed
+            | redis::ErrorKind::InvalidClientConfig
+            | redis::ErrorKind::Server(redis::ServerErrorKind::NoPerm)
     );
     if text.contains("HELLO") && mentions(&["unknown command", "support"]) {
         // This reply quotes the command's arguments, and one of them is the password.

@@ -47,7 +47,10 @@ fn against_governor(keys: u64, window: Option<&str>, threads: usize) {
         return;
     }
     let (ours, theirs) = match window {
-        Some(window) => (format!("1000000000/{window}"), Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap())),
+        Some(window) => (
+            format!("1000000000/{window}"),
+            Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap()),
+        ),
         None => ("1/hour".into(), Quota::per_hour(NonZeroU32::MIN)),
     };
     let store = || MemoryStore::new().max_bytes(8 << 30);

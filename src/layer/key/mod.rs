@@ -42,7 +42,8 @@ use crate::{Error, ErrorKind, Key};
 ///
 /// impl KeyExtractor for Tenant {
 ///     fn extract(&self, request: &Parts) -> Result<Key, Error> {
-///         let tenant = request.uri.path().strip_prefix("/tenants/").and_then(|rest| rest.split('/').next());
+///         let rest = request.uri.path().strip_prefix("/tenants/");
+///         let tenant = rest.and_then(|rest| rest.split('/').next());
 ///         tenant.map(Key::from).ok_or(Error::new(ErrorKind::MissingKey, "the path names no tenant"))
 ///     }
 /// }

@@ -8,14 +8,9 @@ use std::net::{IpAddr, SocketAddr};
 use axum::extract::connect_info::MockConnectInfo;
 use axum::routing::get;
 use axum::{Extension, Router};
-use http::StatusCode;
-use support::{Client, Logs, collect, header, quota, request, secs, serve, with_header};
-use tower::limit::ConcurrencyLimitLayer;
+use support::{Client, Logs, collect, header, quota, request, serve, with_header};
 use tower::{ServiceBuilder, ServiceExt};
-use tower_http::compression::CompressionLayer;
 use tower_http::cors::CorsLayer;
-use tower_http::timeout::TimeoutLayer;
-use tower_http::trace::TraceLayer;
 use tower_sliding_window::{Decision, Key, Limiter, MemoryStore, SlidingWindowLayer, key};
 
 fn layer(text: &str) -> SlidingWindowLayer {
@@ -106,12 +101,7 @@ async fn with_cors_outermost_preflights_are_free_and_browsers_can_read_the_429()
 
 #[tokio::test]
 async fn other_layers_fit_on_either_side() {
-    let others = ServiceBuilder::new()
-        .layer(TraceLayer::new_for_http())
-        .layer(CompressionLayer::new())
-        .layer(CorsLayer::permissive())
-        .layer(TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, secs(60)))
-        .layer(ConcurrencyLimitLayer::new(1));
+    let others = support::other_layers();
     let outside = hello().layer(others.clone().layer(layer("1/60s")));
     let inside = hello().route_layer(ServiceBuilder::new().layer(layer("1/60s")).layer(others));
     for app in [outside, inside] {

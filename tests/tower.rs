@@ -7,20 +7,15 @@ use std::net::SocketAddr;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::{Request, Response, StatusCode};
+use http::{Request, Response};
 use http_body::Body;
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use support::{Client, SlowStore, TestRequest, answer, quota, request, secs};
-use tower::limit::ConcurrencyLimitLayer;
+use support::{Client, SlowStore, TestRequest, answer, quota, request};
 use tower::{Layer, Service, ServiceBuilder, ServiceExt};
-use tower_http::compression::CompressionLayer;
-use tower_http::cors::CorsLayer;
-use tower_http::timeout::TimeoutLayer;
-use tower_http::trace::TraceLayer;
 use tower_sliding_window::{Limiter, ResponseBody, SlidingWindowLayer, key};
 
 /// One request a minute, on a store that answers at once and on one that answers later.
@@ -115,12 +110,7 @@ async fn echo(request: Request<Incoming>) -> Result<Response<Incoming>, Infallib
 
 #[tokio::test]
 async fn hypers_bodies_work_with_other_layers_on_either_side() {
-    let others = ServiceBuilder::new()
-        .layer(TraceLayer::new_for_http())
-        .layer(CompressionLayer::new())
-        .layer(CorsLayer::permissive())
-        .layer(TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, secs(60)))
-        .layer(ConcurrencyLimitLayer::new(1));
+    let others = support::other_layers();
     for store in 0..2 {
         let ours = || ServiceBuilder::new().layer(layers()[store].clone());
         let outside = || others.clone().layer(ours());

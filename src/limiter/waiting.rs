@@ -39,7 +39,7 @@ impl Limiter {
             let message = format!("a cost of {cost} can never fit in {}", self.quota());
             Error::new(ErrorKind::NeverFits, message)
         };
-        if !self.quota().windows().iter().all(|window| window.fits(0, cost)) {
+        if !self.quota().can_fit(cost) {
             return Err(never_fits());
         }
         // Only the first in line asks, so a freed unit wakes one task and not all of them.

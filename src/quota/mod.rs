@@ -139,6 +139,11 @@ impl Quota {
         self.windows.split_at(self.count).0
     }
 
+    /// Whether `cost` would be admitted into an empty log.
+    pub(crate) fn can_fit(&self, cost: u64) -> bool {
+        self.windows().iter().all(|window| window.fits(0, cost))
+    }
+
     #[inline]
     pub(crate) const fn longest(&self) -> &Window {
         &self.windows[self.count - 1]

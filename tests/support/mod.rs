@@ -9,10 +9,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
-use tower::{Layer, ServiceExt, service_fn};
+use tower::layer::util::{Identity, Stack};
+use tower::limit::ConcurrencyLimitLayer;
+use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
+use tower_http::compression::CompressionLayer;
+use tower_http::cors::CorsLayer;
+use tower_http::timeout::TimeoutLayer;
+use tower_http::trace::{HttpMakeClassifier, TraceLayer};
 use tower_sliding_window::store::{LogId, Receipt, Reply};
 use tower_sliding_window::{
     Decision, Limiter, MemoryStore, Quota, SlidingWindowLayer, Store, Usage,
@@ -78,6 +84,25 @@ pub fn header<B>(response: &Response<B>, name: &str) -> String {
 
 pub fn json(response: &Response<String>) -> serde_json::Value {
     serde_json::from_str(response.body()).unwrap()
+}
+
+type OtherLayers = (
+    TraceLayer<HttpMakeClassifier>,
+    CompressionLayer,
+    CorsLayer,
+    TimeoutLayer,
+    ConcurrencyLimitLayer,
+);
+
+/// The layers that ours must work beside, on either side.
+pub fn other_layers() -> ServiceBuilder<Stack<OtherLayers, Identity>> {
+    ServiceBuilder::new().layer((
+        TraceLayer::new_for_http(),
+        CompressionLayer::new(),
+        CorsLayer::permissive(),
+        TimeoutLayer::with_status_code(StatusCode::REQUEST_TIMEOUT, secs(60)),
+        ConcurrencyLimitLayer::new(1),
+    ))
 }
 
 /// An HTTP/1 connection over a real socket.

@@ -66,7 +66,7 @@ impl Local {
         quota: &Quota,
         cost: u64,
     ) -> Result<(Decision, Stamp), Error> {
-        let can_fit = quota.windows().iter().all(|window| window.fits(0, cost));
+        let can_fit = quota.can_fit(cost);
         self.table.entry(id, self.clock.now()).update(|known, now| {
             known.refusal.take_if(|refusal| refusal.until <= now);
             let room =

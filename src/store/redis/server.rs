@@ -68,33 +68,34 @@ impl Server {
     }
 
     pub(super) async fn call(self: &Arc<Self>, call: &Arc<Call>, deadline: Instant) -> Outcome {
-        let (outcome, successes, sender, probe) = {
+        let outcome = self.queue_and_wait(call, deadline).await.unwrap_or_else(Outcome::Failed);
+        if matches!(outcome, Outcome::Failed(_)) {
+            self.probe_if_down(call);
+        }
+        outcome
+    }
+
+    async fn queue_and_wait(
+        self: &Arc<Self>,
+        call: &Arc<Call>,
+        deadline: Instant,
+    ) -> Result<Outcome, Error> {
+        let (outcome, successes, sender) = {
             let mut state = self.state();
-            let successes = state.breaker.successes();
-            let outcome = match state.breaker.outage() {
-                Some(error) => Err(error.clone()),
-                None => (state.queue.push(call.clone()))
-                    .ok_or_else(|| unavailable(&self.name, "too many calls are waiting for it")),
-            };
-            let sender = seat(&state.senders, MAX_SENDERS).filter(|_| outcome.is_ok());
-            (outcome, successes, sender, Self::probe_seat(&state))
+            if let Some(error) = state.breaker.outage() {
+                return Err(error.clone());
+            }
+            let full = || unavailable(&self.name, "too many calls are waiting for it");
+            let outcome = state.queue.push(call.clone()).ok_or_else(full)?;
+            (outcome, state.breaker.successes(), seat(&state.senders, MAX_SENDERS))
         };
         if let Some(seat) = sender {
             tokio::spawn(self.clone().send_batches(seat));
         }
-        self.start_probe(probe, call);
-        let outcome = match outcome {
-            Ok(outcome) => match tokio::time::timeout_at(deadline, outcome).await {
-                Ok(Ok(outcome)) => outcome,
-                _ => Outcome::Failed(self.timed_out(successes)),
-            },
-            Err(error) => return Outcome::Failed(error),
-        };
-        if matches!(outcome, Outcome::Failed(_)) {
-            let probe = Self::probe_seat(&self.state());
-            self.start_probe(probe, call);
+        match tokio::time::timeout_at(deadline, outcome).await {
+            Ok(Ok(outcome)) => Ok(outcome),
+            _ => Err(self.timed_out(successes)),
         }
-        outcome
     }
 
     fn timed_out(&self, successes_before: u64) -> Error {
@@ -182,11 +183,11 @@ impl Server {
         Err(failure)
     }
 
-    fn probe_seat(state: &State) -> Option<Arc<()>> {
-        state.breaker.outage().and_then(|_| seat(&state.probes, 1))
-    }
-
-    fn start_probe(self: &Arc<Self>, seat: Option<Arc<()>>, failed: &Call) {
+    fn probe_if_down(self: &Arc<Self>, failed: &Call) {
+        let seat = {
+            let state = self.state();
+            state.breaker.outage().and_then(|_| seat(&state.probes, 1))
+        };
         if let Some(seat) = seat {
             // This charges nothing, but Redis refuses it whenever it would refuse a check.
             let request = Request::usage(&Quota::per_second(1));

@@ -179,7 +179,8 @@ fn churn_holds_memory_in_step_with_the_live_keys() {
         clock.advance(Duration::from_micros(40));
         assert!(admits(&limiter, key));
     }
-    assert!(store.keys_held() < 5_000, "{} keys for 2,500 live ones", store.keys_held());
+    // With keys spread evenly over the shards, this is 2,950 give or take 30.
+    assert!(store.keys_held() < 3_300, "{} keys for 2,500 live ones", store.keys_held());
 }
 
 #[test]

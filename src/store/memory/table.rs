@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use foldhash::fast::RandomState;
+use foldhash::quality::RandomState;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use super::shard::Shard;
@@ -36,6 +36,7 @@ pub(crate) struct NoRoom;
 
 pub(crate) struct Table<V: Tenant> {
     shards: Box<[Padded<Lock<Shard<V>>>]>,
+    /// Not foldhash's `fast` kind: one seed in a hundred makes that pile up consecutive keys.
     hasher: RandomState,
     max_bytes: usize,
     next_sweep: AtomicU64,

@@ -33,12 +33,13 @@ async fn failover_under_load() {
         format!("redis+sentinel://127.0.0.1:{},127.0.0.1:{}/shop/2", free_port(), sentinel.port);
     let blocked = limiter("1/hour", strict(&url));
     assert!(blocked.check("blocked").await.unwrap().is_allowed());
+    eventually("the replica has the key", async || replica.stat("db2:keys=") == 1).await;
     let load = Load::start(|| RedisStore::open(&url).unwrap()).await;
 
     primary.kill();
     load.until_local().await;
     load.finish(2).await;
-    assert!(replica.says("INFO replication", "role:master") && replica.stat("db2:keys=") > 0);
+    assert!(replica.says("INFO replication", "role:master") && replica.stat("db2:keys=") > 1);
     assert!(!blocked.check("blocked").await.unwrap().is_allowed());
 }
 

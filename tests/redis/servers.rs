@@ -108,7 +108,10 @@ impl Server {
     pub fn query<T: FromRedisValue>(&self, line: &str) -> T {
         let mut command = redis::Cmd::new();
         command.arg(line.split(' ').collect::<Vec<_>>());
-        command.query(&mut self.admin()).unwrap_or_else(|error| panic!("{line}: {error}"))
+        let ask = || command.query(&mut redis::Client::open(self.url())?.get_connection()?);
+        // Sentinel cuts off a server's clients when it changes the server's role.
+        let answer = ask().or_else(|error| if error.is_io_error() { ask() } else { Err(error) });
+        answer.unwrap_or_else(|error| panic!("{line}: {error}"))
     }
 
     pub fn run(&self, line: &str) {

@@ -88,7 +88,9 @@ impl Router {
     }
 
     fn owner(&self, key: &str) -> Arc<Server> {
-        self.primaries.load().get(&Slot::for_key(key)).unwrap_or(&self.entry).clone()
+        let primaries = self.primaries.load();
+        let owner = if primaries.is_empty() { None } else { primaries.get(&Slot::for_key(key)) };
+        owner.unwrap_or(&self.entry).clone()
     }
 
     fn nodes(&self) -> MutexGuard<'_, HashMap<Address, Arc<Server>>> {

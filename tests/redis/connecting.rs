@@ -63,9 +63,11 @@ async fn passwords_users_databases_and_sockets() {
     assert_eq!((server.stat("db3:keys="), server.keys().len()), (3, 0));
 
     let long = limiter("999/min", strict(&format!("redis://limiter:p@ss/w#rd@127.0.0.1:{port}")));
-    for remaining in (800..999).rev() {
+    let first = long.charge("key", 1).await.unwrap();
+    for remaining in (800..998).rev() {
         assert_eq!(long.check("key").await.unwrap().remaining(), remaining);
     }
+    first.refund().await.unwrap();
 
     server.run("CONFIG SET requirepass s3cret");
     assert_works(strict(&format!("redis://:s3cret@127.0.0.1:{port}"))).await;
@@ -76,7 +78,8 @@ async fn a_wrong_password_or_a_forbidden_command_is_loud() {
     let users = "requirepass right
         user no-scripts on >s3cret ~* +@all -@scripting
         user no-time on >s3cret ~* +@all -time
-        user no-set on >s3cret ~* +@all -set
+        user no-push on >s3cret ~* +@all -rpush
+        user no-ttl on >s3cret ~* +@all -pexpire
         user no-select on >s3cret ~* +@all -select
         user no-keys on >s3cret ~other:* +@all";
     let server = Server::start(users).await;
@@ -85,7 +88,8 @@ async fn a_wrong_password_or_a_forbidden_command_is_loud() {
         ":s3cret",
         "no-scripts:s3cret",
         "no-time:s3cret",
-        "no-set:s3cret",
+        "no-push:s3cret",
+        "no-ttl:s3cret",
         "no-keys:s3cret",
         "no-select:s3cret",
     ];
@@ -102,6 +106,9 @@ async fn a_wrong_password_or_a_forbidden_command_is_loud() {
         assert_eq!(response.status(), 500);
         assert!(!response.body().contains("127.0.0.1") && logs.count("s3cret") == 0);
     }
+    let admin = redis::Client::open(format!("redis://:right@127.0.0.1:{}/1", server.port));
+    let keys = redis::cmd("DBSIZE").query::<u64>(&mut admin.unwrap().get_connection().unwrap());
+    assert_eq!(keys, Ok(0), "a failed script left a key behind");
 }
 
 #[tokio::test]

@@ -123,11 +123,11 @@ async fn every_key_has_a_ttl_that_covers_its_window() {
     limiter.check("key").await.unwrap();
     let key = server.keys().remove(0);
     let ttl = || server.query::<i64>(&format!("PTTL {key}"));
-    assert!((3_590_000..=3_600_100).contains(&ttl()));
+    assert!((3_590_000..=3_601_101).contains(&ttl()));
 
     server.run(&format!("PERSIST {key}"));
     assert!(!limiter.check("key").await.unwrap().is_allowed());
-    assert!((3_590_000..=3_600_100).contains(&ttl()));
+    assert!((3_590_000..=3_601_101).contains(&ttl()));
     limiter.set_quota(quota("1/day"));
     assert!(!limiter.check("key").await.unwrap().is_allowed());
     assert!(ttl() > 86_390_000);
@@ -141,6 +141,41 @@ async fn every_key_has_a_ttl_that_covers_its_window() {
 }
 
 #[tokio::test]
+async fn a_busy_keys_ttl_covers_its_newest_entry_after_every_admission() {
+    let server = Server::start("").await;
+    // The TTL is renewed once in 100 ms, and this goes on for several times that.
+    let limiter = limiter("1000000/1600ms", strict(&server.url()));
+    let (mut admin, start) = (server.admin(), std::time::Instant::now());
+    while start.elapsed() < Duration::from_millis(600) {
+        let before = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+        assert!(limiter.check("key").await.unwrap().is_allowed());
+        let expiry: u64 = redis::cmd("PEXPIRETIME").arg(server.keys()).query(&mut admin).unwrap();
+        assert!(expiry > before + 1_600, "the key ends {} ms early", before + 1_600 - expiry);
+    }
+}
+
+#[tokio::test]
+async fn a_refund_from_deep_in_a_long_log_leaves_the_rest_in_place() {
+    let (server, clock) = (Server::start("").await, Clock::default());
+    let limiter = limiter("99999/hour", strict(&server.url()).clock(clock.reader()));
+    for cost in [1, 3] {
+        // More pages than one Lua call can pass on.
+        let (start, mut firsts) = (secs(cost * 10_000), Vec::new());
+        for second in 0..18 {
+            clock.set(start + secs(second));
+            firsts.push(limiter.charge(cost, cost).await.unwrap());
+            join_all((1..1_000).map(|_| limiter.check_n(cost, cost))).await;
+        }
+        firsts.remove(1).refund().await.unwrap();
+        firsts.remove(0).refund().await.unwrap();
+        for (second, left) in [(3_599, 17_998), (3_600, 16_999), (3_601, 16_000), (3_616, 1_000)] {
+            clock.set(start + secs(second));
+            assert_eq!(limiter.usage(cost).await.unwrap().used(), left * cost);
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_huge_log_costs_a_search_and_not_a_scan() {
     let server = Server::start("").await;
     let clock = Clock::default();
@@ -149,6 +184,8 @@ async fn a_huge_log_costs_a_search_and_not_a_scan() {
         assert_eq!(admitted_at_once(std::slice::from_ref(&limiter), 100).await, 100);
         clock.advance(secs(1));
     }
+    assert_eq!(server.stat("cmdstat_lindex:calls="), 70_000);
+    assert_eq!(server.stat("cmdstat_lrange:calls="), 0, "entries were copied to grow the log");
     // Full, then a large cost, then the first calls after most entries have expired.
     for (second, cost, wait) in [
         (700, 1, Some(85_700)),
@@ -159,8 +196,8 @@ async fn a_huge_log_costs_a_search_and_not_a_scan() {
         clock.set(secs(second));
         server.run("CONFIG RESETSTAT");
         assert_eq!(limiter.check_n("key", cost).await.unwrap().retry_after(), wait.map(secs));
-        assert!(server.stat("cmdstat_getrange:calls=") <= 36);
-        assert_eq!(server.stat("cmdstat_set:calls="), 0, "the value was copied");
+        assert!(server.stat("cmdstat_lindex:calls=") <= 48);
+        assert_eq!(server.stat("cmdstat_lrange:calls="), 0, "entries were copied");
     }
 }
 
@@ -194,7 +231,7 @@ async fn a_cancelled_wait_is_not_charged() {
     );
     server.signal("CONT");
     eventually("the charge and its refund have run", async || {
-        server.stat("cmdstat_set:calls=") == 3
+        server.stat("cmdstat_lset:calls=") == 2
     })
     .await;
     assert_eq!(limiter.usage("key").await.unwrap().used(), 1);

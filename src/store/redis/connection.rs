@@ -157,7 +157,7 @@ pub(super) fn unavailable(server: impl std::fmt::Display, cause: &str) -> Error 
 /// Tells what will pass from what someone must fix. Errors from inside a script have no code of
 /// their own, so this goes by the text.
 pub(super) fn classify(address: &Address, error: &RedisError) -> Error {
-    const DAMAGE: [&str; 2] = ["DAMAGED", "WRONGTYPE"];
+    const DAMAGE: [&str; 3] = ["DAMAGED", "WRONGTYPE", "no such key"];
     const SET_UP: [&str; 14] = [
         "WRONGPASS",
         "NOAUTH",

@@ -12,10 +12,17 @@ use crate::quota::Nanos;
 use crate::store::{LogId, Tally};
 
 const SOURCE: &str = concat!(
+    include_str!("lua/format.lua"),
+    include_str!("lua/plain.lua"),
+    // Every run defines its functions anew, which costs more than a plain check, so these wait
+    // until a call needs them.
+    "local function define_whole_rule()\n",
     include_str!("lua/value.lua"),
     include_str!("lua/rule.lua"),
     include_str!("lua/slots.lua"),
     include_str!("lua/calls.lua"),
+    "end\n",
+    include_str!("lua/batch.lua"),
 );
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
@@ -131,7 +138,9 @@ pub(super) fn command<'a>(
         command.arg(key);
     }
     command.arg(shared.as_flattened());
-    for (_, request) in calls {
+    let requests = calls.map(|(_, request)| request);
+    let is_uniform = requests.clone().zip(requests.clone().skip(1)).all(|(a, b)| a == b);
+    for request in requests.take(if is_uniform { 1 } else { count }) {
         command.arg(request.0.as_slice());
     }
     command

@@ -1,24 +1,37 @@
--- The rule, step for step as in store/memory/log. Times are microseconds.
+-- The rule, step for step as in store/memory/log.
 
--- `oldest` is the time of the first live entry, or `now` in an empty log.
-local now, oldest
+local now
 
--- The first index from `low` on where `reached(index, goal)` holds, or `count`.
+-- The first index from `low` up to `high` where `reached(index, goal)` holds, or `high`.
+local function bisect(low, high, reached, goal)
+  while low < high do
+    local middle = (low + high - (low + high) % 2) / 2
+    if reached(middle, goal) then high = middle else low = middle + 1 end
+  end
+  return low
+end
+
+-- Bisects from `low` to the end, after growing steps, because the answer is usually near `low`.
 local function search(low, reached, goal)
   local start, high = low, low
   while high < count and not reached(high, goal) do
     low = high + 1
     high = min(count, low + floor((high - start) / 2))
   end
-  while low < high do
-    local middle = floor((low + high) / 2)
-    if reached(middle, goal) then high = middle else low = middle + 1 end
-  end
-  return low
+  return bisect(low, high, reached, goal)
 end
 
 local function is_from(index, time)
   return time_of(index) >= time
+end
+
+-- The first index at or after `time`, looked for from the end of the log that is nearer to it.
+local function first_from(time)
+  if time > latest then return count end
+  if time - oldest < latest - time then return search(first, is_from, time) end
+  local low, high = count - 1, count
+  while low > first and time_of(low) >= time do low, high = 2 * low - count, low end
+  return bisect(low > first and low + 1 or first, high, is_from, time)
 end
 
 local function leaves_at_most(index, units)
@@ -37,13 +50,12 @@ local function counts_from(window)
 end
 
 local function expire()
-  oldest = first < count and time_of(first) or now
-  if first < count and oldest <= now - keep then
-    local live = search(first + 1, is_from, now - keep + 1)
-    first, holds_from = live, time_of(live - 1) + 1
-    oldest = first < count and time_of(first) or now
+  if count > 0 and oldest <= now - keep then
+    local live = first_from(now - keep + 1)
+    holds_from = time_of(live - 1) + 1
+    first, oldest = live, live < count and time_of(live) or now
   end
-  if first == count then first, plain, count, holds_from = 0, 0, 0, now end
+  if first == count then skip, first, plain, count, oldest, holds_from = 0, 0, 0, 0, now, now end
 end
 
 -- Has the log keep `reach` of history. Returns whether that changed the header.
@@ -66,7 +78,7 @@ end
 -- Whether `cost` fits, the units that count, and the wait.
 local function tally(window, cost)
   local awaited, time, limit = first, oldest, window.limit
-  if oldest <= now - window.length then awaited = search(first, is_from, counts_from(window)) end
+  if oldest <= now - window.length then awaited = first_from(counts_from(window)) end
   local used = units_from(awaited)
   local fits = limit > 0 and used + cost <= limit
   -- If one unit is all that is missing, the first entry to leave makes the room.
@@ -84,6 +96,19 @@ local function push(cost)
   end
   total = (total + cost) % WRAP
   return costed_entry(now, cost)
+end
+
+-- The entries with costs from `index` on, with their running totals lowered by `units`.
+local function lowered(index, units)
+  local text, parts = bytes(offset(index), offset(count)), {}
+  for at = 0, #text - 1, MOST_VALUES * FIELD_BYTES do
+    local length = min(MOST_VALUES, (#text - at) / FIELD_BYTES)
+    local layout = '>' .. ('I7'):rep(length)
+    local fields = { unpack(layout, text, at + 1) }
+    for position = 2, length, 2 do fields[position] = (fields[position] - units) % WRAP end
+    parts[#parts + 1] = pack(layout, spread(fields, 1, length))
+  end
+  return table.concat(parts)
 end
 
 -- Takes `cost` units off the entries from `index` on. Returns what `save` needs.
@@ -104,12 +129,8 @@ local function take(index, cost)
     end
     entry = entry + 1
   end
-  local later = bytes(offset(entry), offset(count))
-  for position = 1, #later, 2 * FIELD_BYTES do
-    local time, before = unpack('>I7I7', later, position)
-    kept[#kept + 1] = pack('>I7I7', time, (before - taken) % WRAP)
-  end
-  total, plain, count = (total - taken) % WRAP, min(plain, index), index + #kept
-  return at, table.concat(kept)
+  local tail = table.concat(kept) .. lowered(entry, taken)
+  total, plain, count = (total - taken) % WRAP, min(plain, index), index + #kept + count - entry
+  return at, tail
 end
 

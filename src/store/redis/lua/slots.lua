@@ -28,7 +28,7 @@ local function merge(windows, old)
     start = stop
   end
   local entries = table.concat(merged) .. bytes(offset(start), offset(count))
-  first, plain, count = 0, 0, #merged + count - start
+  skip, first, plain, count = 0, 0, 0, #merged + count - start
   return entries
 end
 
@@ -44,7 +44,7 @@ local function record_in_slot(windows, cost)
   for index = 1, #windows - 1 do
     local window = windows[index]
     if window.slot == 0 then
-      old = min(old, search(first, is_from, counts_from(window)))
+      old = min(old, first_from(counts_from(window)))
     else
       needed = needed + floor(window.length / window.slot) + 2
     end
@@ -52,6 +52,6 @@ local function record_in_slot(windows, cost)
   needed = needed + count - old
   if count - first < needed + floor(needed / 4) then return offset(count), push(cost) end
   local entries = merge(windows, old)
-  return HEADER_BYTES, entries .. push(cost)
+  return 0, entries .. push(cost)
 end
 

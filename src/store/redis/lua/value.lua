@@ -1,79 +1,92 @@
-#!lua
--- The line above makes Redis refuse the whole script on a replica or at maxmemory.
---
--- This file reads and writes one log, which is one string. docs/redis-format.md has the layout.
--- The open log lives in locals, because a table per key would cost more than the decision.
+-- Reads and writes any log. The open one lives in locals, because a table for each key would cost
+-- more than the decision.
 
-local call, pack, unpack, format = redis.call, struct.pack, struct.unpack, string.format
-local min, max, floor = math.min, math.max, math.floor
-
-local MAGIC, HEADER, HEADER_BYTES = 'sw1', '>c3I4I4I4I4I4I7I7I7I7I7I7I2', 67
-local FIELD_BYTES = 7
+-- What follows the header only in a log with costs, or after a change of quota.
+local EXTRAS, EXTRA_BYTES = '>I4I7I7I7', 25
+local LAST_ELEMENT = HEADER .. 'c0c0'
 -- Running totals wrap here, well inside what a double holds exactly.
 local WRAP = 2 ^ 52
--- Lua hashes every byte that it is handed, so a value is read in small pieces. The first holds the
--- header and, mostly, the oldest entry. A value that fits in it is also written whole.
-local HEAD_BYTES, HEAD_LAST, BLOCK_BYTES = 144, '143', 112
+-- Lua passes at most 8,000 values to a function.
+local MOST_VALUES = 1024
 
-local key, head, block, block_at
--- Entries first..count-1 are live. Those below `plain` cost 1 and hold only a time.
-local generation, size, first, plain, count
-local latest, keep, holds_from, total, shorter_since, shorter_reach
-
-local function checksum()
-  return (generation + 3 * size + 5 * first + 7 * plain + 11 * count + latest % 65521
-    + keep % 65519 + holds_from % 65497 + total % 65479 + shorter_since % 65449
-    + shorter_reach % 65447) % 65521
-end
+-- `pages` counts the full ones. `newest` holds the entries after them, and is nil with no key.
+local key, pages, newest, cached, cached_number
+-- The entries start `skip` fields into the first page, and first..count-1 are live. Those below
+-- `plain` cost 1 and hold only a time. `oldest` is the time of the entry at `first`.
+local generation, skip, first, plain, count, oldest
+local latest, keep, stored_keep, holds_from, total, shorter_since, shorter_reach
 
 local function offset(index)
-  if index <= plain then return HEADER_BYTES + index * FIELD_BYTES end
-  return HEADER_BYTES + (2 * index - plain) * FIELD_BYTES
+  if index <= plain then return (skip + index) * FIELD_BYTES end
+  return (skip + 2 * index - plain) * FIELD_BYTES
 end
 
-local function open(name, new_generation)
-  key, block, block_at = name, '', 0
-  head = call('GETRANGE', key, '0', HEAD_LAST)
-  if head == '' then
-    generation, size, first, plain, count = new_generation, 0, 0, 0, 0
-    latest, keep, holds_from, total, shorter_since, shorter_reach = 0, 0, 0, 0, 0, 0
+local function header_checksum()
+  local extras = (7 * (count - plain) + total + shorter_since + shorter_reach) % 65521
+  return checksum(generation, skip, count, oldest, latest, keep, holds_from, extras)
+end
+
+local function open(name, last, new_generation)
+  key, cached_number, first, total, shorter_since, shorter_reach = name, nil, 0, 0, 0, 0
+  if not last then
+    pages, newest, generation, skip, plain, count = 0, nil, new_generation, 0, 0, 0
+    oldest, latest, keep, stored_keep, holds_from = 0, 0, 0, 0, 0
     return
   end
-  if #head < HEADER_BYTES then error('DAMAGED') end
-  local magic, sum
-  magic, generation, size, first, plain, count, latest, keep, holds_from, total, shorter_since,
-    shorter_reach, sum = unpack(HEADER, head)
-  if magic ~= MAGIC or sum ~= checksum() or #head ~= (size < HEAD_BYTES and size or HEAD_BYTES) then
+  local magic, sum, extra_bytes
+  magic, generation, skip, count, oldest, latest, keep, holds_from, sum, extra_bytes =
+    unpack(HEADER, last)
+  local costed = 0
+  if extra_bytes == EXTRA_BYTES and #last >= HEADER_BYTES + EXTRA_BYTES then
+    costed, total, shorter_since, shorter_reach = unpack(EXTRAS, last, HEADER_BYTES + 1)
+  end
+  stored_keep, plain, newest = keep, count - costed, sub(last, HEADER_BYTES + extra_bytes + 1)
+  pages = (offset(count) - #newest) / PAGE_BYTES
+  if magic ~= MAGIC or sum ~= header_checksum() or pages % 1 > 0 or #newest >= PAGE_BYTES then
     error('DAMAGED')
   end
 end
 
--- The bytes from `from` up to `to`, counted from 0.
+local function page(number)
+  if number == pages then return newest end
+  if number ~= cached_number then
+    cached, cached_number = call('LINDEX', key, PLACES[pages - number]), number
+    if not cached or #cached ~= PAGE_BYTES then error('DAMAGED') end
+  end
+  return cached
+end
+
+-- The bytes from `from` up to `to`, counted from the start of the first page.
 local function bytes(from, to)
-  if to <= #head or to <= from then return head:sub(from + 1, to) end
-  local text = call('GETRANGE', key, format('%d', from), format('%d', to - 1))
-  if #text ~= to - from then error('DAMAGED') end
-  return text
+  if to <= from then return '' end
+  local low, high = floor(from / PAGE_BYTES), floor((to - 1) / PAGE_BYTES)
+  local text = page(high)
+  if low < high then
+    local parts = call('LRANGE', key, PLACES[pages - low], PLACES[pages - high + 1])
+    parts[#parts + 1] = text
+    text = table.concat(parts)
+    if #text - #parts[#parts] ~= (high - low) * PAGE_BYTES then error('DAMAGED') end
+  end
+  return sub(text, from - low * PAGE_BYTES + 1, to - low * PAGE_BYTES)
 end
 
 local function field(at)
-  if at + FIELD_BYTES <= #head then return (unpack('>I7', head, at + 1)) end
-  if at < block_at or at + FIELD_BYTES > block_at + #block then
-    block, block_at = bytes(at, min(at + BLOCK_BYTES, size)), at
-  end
-  return (unpack('>I7', block, at - block_at + 1))
+  local within = at % PAGE_BYTES
+  local number = (at - within) / PAGE_BYTES
+  return (unpack('>I7', number == pages and newest or page(number), within + 1))
 end
 
 local function time_of(index)
+  if index == first then return oldest end
   local time = field(offset(index))
-  if time > latest or time < holds_from then error('DAMAGED') end
+  if time > latest or time < oldest then error('DAMAGED') end
   return time
 end
 
 -- The summed cost of the entries from `index` on.
 local function units_from(index)
   if plain == count or index == count then return count - index end
-  local costed = max(index, plain)
+  local costed = index > plain and index or plain
   return costed - index + (total - field(offset(costed) + FIELD_BYTES)) % WRAP
 end
 
@@ -82,31 +95,53 @@ local function costed_entry(time, units_from_here)
   return pack('>I7I7', time, (total - units_from_here) % WRAP)
 end
 
-local function header()
-  return pack(HEADER, MAGIC, generation, size, first, plain, count, latest, keep, holds_from,
-    total, shorter_since, shorter_reach, checksum())
+local function last_element(entries)
+  if plain == count then total = 0 end
+  if shorter_reach == 0 then shorter_since = 0 end
+  local extras = ''
+  if plain < count or shorter_reach > 0 then
+    extras = pack(EXTRAS, count - plain, total, shorter_since, shorter_reach)
+  end
+  return pack(LAST_ELEMENT, MAGIC, generation, skip, count, oldest, latest, keep, holds_from,
+    header_checksum(), #extras, extras, entries)
 end
 
--- Stores the header, with `tail` in place of the entries from byte `at` on.
-local function save(at, tail, ttl)
-  local from = offset(first)
-  local live_bytes = at - from + #tail
-  -- A log that has shrunk is rewritten only once it is short, so that the copy is too.
-  if size > HEAD_BYTES and at + #tail <= size and (live_bytes > 1024 or 4 * live_bytes > size) then
-    -- The TTL goes first: scripts don't roll back, and an entry must not outlast its key.
-    call('PEXPIRE', key, ttl)
-    if tail ~= '' then call('SETRANGE', key, format('%d', at), tail) end
-    call('SETRANGE', key, '0', header())
-    return
+-- Appends the elements that hold `text`, from its byte `from` on.
+local function append(text, from)
+  local elements = {}
+  for at = from, #text, PAGE_BYTES do
+    local entries = sub(text, at + 1, at + PAGE_BYTES)
+    elements[#elements + 1] = #entries < PAGE_BYTES and last_element(entries) or entries
+    if #elements == MOST_VALUES or #entries < PAGE_BYTES then
+      call('RPUSH', key, spread(elements))
+      elements = {}
+    end
   end
-  -- An eighth to spare makes this copy average eight entries a request. Letting Redis grow the
-  -- string would double its memory.
-  local kept, spare = bytes(from, at), ''
-  if HEADER_BYTES + live_bytes > HEAD_BYTES then
-    spare = ('\0'):rep(8 * FIELD_BYTES):rep(floor(live_bytes / (64 * FIELD_BYTES)) + 1)
+end
+
+-- Stores the header as of `now`, with `tail` in place of the entries from byte `at` on, and drops
+-- the pages that have expired.
+local function save(now, at, tail)
+  local from, within = offset(first), at % PAGE_BYTES
+  local first_page = (from - from % PAGE_BYTES) / PAGE_BYTES
+  local changed_page = (at - within) / PAGE_BYTES
+  local text = within > 0 and sub(page(changed_page), 1, within) .. tail or tail
+  if from == at and tail ~= '' then oldest = unpack('>I7', tail) end
+  skip, count = from % PAGE_BYTES / FIELD_BYTES, count - first
+  plain, first = plain > first and plain - first or 0, 0
+
+  -- The TTL goes first: scripts don't roll back, and an entry must not outlast its key.
+  if keep ~= stored_keep or not ttl_covers(latest, now, keep) then renew_ttl(key, now, keep) end
+  latest = now
+  if not newest then
+    append(text, 0)
+    return renew_ttl(key, now, keep)
   end
-  first, plain, count = 0, max(plain - first, 0), count - first
-  size = HEADER_BYTES + live_bytes + #spare
-  call('SET', key, header() .. kept .. tail .. spare, 'PX', ttl)
+  if first_page > 0 or changed_page < pages then
+    call('LTRIM', key, PLACES[pages - first_page], PLACES[pages - changed_page])
+  end
+  if #text < PAGE_BYTES then return call('LSET', key, '-1', last_element(text)) end
+  call('LSET', key, '-1', sub(text, 1, PAGE_BYTES))
+  append(text, PAGE_BYTES)
 end
 

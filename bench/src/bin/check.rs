@@ -1,9 +1,9 @@
 //! `Limiter::check` beside governor's keyed limiter.
 
 use std::num::NonZeroU32;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use bench::{Clock, admits, in_turns, limiter, table, time_calls, wanted};
+use bench::{Clock, admits, in_turns, limiter, median, table, time_calls, wanted};
 use futures_util::FutureExt;
 use governor::{Quota, RateLimiter};
 use tower_sliding_window::MemoryStore;
@@ -12,8 +12,9 @@ const ROUNDS: usize = 9;
 
 /// Keys and window. No limit is reached, so the window alone sets how long the logs are: at ten
 /// million calls a second, 10,000 keys hold 10 entries each in 10 ms and 1,000 in a second.
+/// The last two windows outlast their runs; `pauses` is what measures keys expiring en masse.
 const ADMITTING: [(u64, &str); 5] =
-    [(1, "10ms"), (10_000, "10ms"), (10_000, "1s"), (1_000_000, "1min"), (10_000_000, "1min")];
+    [(1, "10ms"), (10_000, "10ms"), (10_000, "1s"), (1_000_000, "10min"), (10_000_000, "10min")];
 
 fn main() {
     table(&["Keys", "Work", "Threads", "Ours, ns", "governor, ns", "Ratio", "On governor's clock"]);
@@ -36,6 +37,12 @@ fn main() {
             let [small, large] = in_turns(ROUNDS, [&mut small, &mut large]);
             println!("| {work} | {small:.0} | {large:.0} | {:.2} |", large / small);
         }
+    }
+    let work = "the first call after nine tenths expire";
+    if wanted(&format!("full {work}")) {
+        let [small, large] =
+            in_turns(ROUNDS, [&mut || mostly_expired(100), &mut || mostly_expired(100_000)]);
+        println!("| {work} | {small:.0} | {large:.0} | {:.2} |", large / small);
     }
 }
 
@@ -99,4 +106,21 @@ fn full_log(limit: u64, cost: u64, admitting: bool) -> impl FnMut() -> f64 {
             limiter.check_n(key, cost).now_or_never().unwrap().unwrap().is_allowed()
         })
     }
+}
+
+/// Times single calls, so the figure includes a reading of the system's clock.
+fn mostly_expired(limit: u64) -> f64 {
+    let first_call = |_| {
+        let clock = Clock::default();
+        let limiter = limiter(&format!("{limit}/100ms"), clock.store());
+        for _ in 0..limit {
+            clock.advance(Duration::from_millis(10) / limit as u32);
+            assert!(admits(&limiter, 0));
+        }
+        clock.advance(Duration::from_millis(99));
+        let start = Instant::now();
+        assert!(admits(&limiter, 0));
+        start.elapsed().as_nanos() as f64
+    };
+    median((0..51).map(first_call).collect())
 }

@@ -23,7 +23,6 @@ pub(super) struct Server {
     name: String,
     /// Held across a reconnect, so that only one task dials.
     link: tokio::sync::Mutex<Link>,
-    delivering: tokio::sync::Mutex<()>,
     is_cluster: AtomicBool,
     state: Mutex<State>,
 }
@@ -50,7 +49,6 @@ impl Server {
             settings,
             name: addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(","),
             link: Link { addresses, connection: None }.into(),
-            delivering: tokio::sync::Mutex::default(),
             is_cluster: AtomicBool::new(false),
             state: Mutex::default(),
         })
@@ -126,7 +124,7 @@ impl Server {
             if let (Ok(mut connection), false) = (connection, jobs.is_empty()) {
                 let calls: Vec<_> = jobs.iter().map(|(call, _)| call).collect();
                 let outcomes = self.send(&mut connection, &calls).await;
-                self.deliver(jobs, outcomes, arrivals).await;
+                self.deliver(jobs, outcomes, arrivals);
             }
             // The seat is given up under the lock, so that no call is queued unseen.
             let state = self.state();
@@ -154,19 +152,12 @@ impl Server {
         outcomes
     }
 
-    /// Wakes one batch of callers at a time, and lets them run. Redis then works on their next
-    /// calls while the rest wake; otherwise it and this process take turns to stand idle.
-    async fn deliver(&self, jobs: Vec<Job>, outcomes: Vec<Outcome>, arrivals: u64) {
-        let _turn = self.delivering.lock().await;
-        let is_lone = jobs.len() == 1;
+    fn deliver(&self, jobs: Vec<Job>, outcomes: Vec<Outcome>, arrivals: u64) {
         for ((call, waiter), outcome) in jobs.into_iter().zip(outcomes) {
             if matches!(&outcome, Outcome::Answered(answer) if answer.is_refusal()) {
                 self.state().queue.share_refusal(&call, &outcome, arrivals);
             }
             let _gave_up = waiter.send(outcome);
-        }
-        if !is_lone {
-            tokio::task::yield_now().await;
         }
     }
 

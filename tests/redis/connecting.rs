@@ -1,5 +1,6 @@
 //! URLs, logins, sockets and TLS.
 
+use futures_util::future::join_all;
 use tower_sliding_window::{ErrorKind, RedisStore, SlidingWindowLayer, key};
 
 use crate::servers::{Server, eventually, limiter, strict};
@@ -159,4 +160,19 @@ async fn conforms_over_tls_and_distrusts_strangers() {
     assert_eq!(stranger.check("key").await.unwrap_err().kind(), ErrorKind::Config);
     let store = store.root_certificates(ours.cert.pem());
     tower_sliding_window::store::conformance::run(|clock| store.clock(clock)).await;
+}
+
+#[test]
+fn a_runtime_that_stalls_after_its_answers_holds_up_nobody_else() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let busy = tokio::runtime::Runtime::new().unwrap();
+    let server = busy.block_on(Server::start(""));
+    let limiter = limiter("99/min", strict(&server.url()));
+    let stalled: Vec<_> = (0..6).map(|_| runtime()).collect();
+    for runtime in &stalled {
+        busy.block_on(limiter.check("key")).unwrap();
+        let answers = runtime.block_on(join_all((0..256).map(|key| limiter.check(key))));
+        assert!(answers.iter().all(Result::is_ok));
+    }
+    assert_eq!(busy.block_on(limiter.usage("key")).unwrap().used(), 6);
 }

@@ -128,6 +128,16 @@ async fn a_foreign_or_damaged_value_fails_that_key_alone() {
 }
 
 #[tokio::test]
+async fn a_refund_does_not_carry_a_damaged_time_into_the_header() {
+    let server = Server::start("").await;
+    let limiter = limiter("99/min", strict(&server.url()));
+    let first = limiter.charge("key", 1).await.unwrap();
+    join_all((0..20).map(|_| limiter.check("key"))).await;
+    server.run(&format!("LSET {} 0 {}", server.keys()[0], "z".repeat(112)));
+    assert_eq!(first.refund().await.unwrap_err().kind(), ErrorKind::StoreDamaged);
+}
+
+#[tokio::test]
 async fn a_long_log_gives_its_memory_back_and_counter_mode_stays_small() {
     let (server, clock) = (Server::start("").await, Clock::default());
     let limiter = limiter("2000/min", strict(&server.url()).clock(clock.reader()));

@@ -9,6 +9,7 @@ mod queue;
 mod router;
 mod script;
 mod server;
+mod stagger;
 mod url;
 
 use std::fmt;

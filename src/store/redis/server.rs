@@ -10,6 +10,7 @@ use super::breaker::Breaker;
 use super::connection::{Connection, unavailable};
 use super::queue::{Call, Job, Manner, Outcome, Queue};
 use super::script::Request;
+use super::stagger::Stagger;
 use super::url::Address;
 use super::{Settings, batch};
 use crate::{Error, ErrorKind, Quota};
@@ -24,6 +25,7 @@ pub(super) struct Server {
     /// Held across a reconnect, so that only one task dials.
     link: tokio::sync::Mutex<Link>,
     is_cluster: AtomicBool,
+    stagger: Stagger,
     state: Mutex<State>,
 }
 
@@ -50,6 +52,7 @@ impl Server {
             name: addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(","),
             link: Link { addresses, connection: None }.into(),
             is_cluster: AtomicBool::new(false),
+            stagger: Stagger::default(),
             state: Mutex::default(),
         })
     }
@@ -124,6 +127,7 @@ impl Server {
             if let (Ok(mut connection), false) = (connection, jobs.is_empty()) {
                 let calls: Vec<_> = jobs.iter().map(|(call, _)| call).collect();
                 let outcomes = self.send(&mut connection, &calls).await;
+                self.stagger.wait(jobs.len()).await;
                 self.deliver(jobs, outcomes, arrivals);
             }
             // The seat is given up under the lock, so that no call is queued unseen.

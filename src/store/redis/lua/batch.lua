@@ -4,7 +4,7 @@
 -- ARGV[1 + n] is the request for KEYS[n], or ARGV[2] is for them all. Requests and replies are
 -- big-endian doubles.
 
-local requests, whole_rule = {}, nil
+local requests, whole_rule, sampled = {}, nil, seed % #KEYS + 1
 
 local function parse(text)
   local kind, cost, time, generation, at = unpack('>dddd', text)
@@ -43,7 +43,7 @@ local function run(index)
   local reply = last and request.plain_limit and check_plain(key, last, request)
     or run_in_full(key, last, request, index)
   -- Puts back a TTL that someone has removed. That is rare, so one key a batch is looked at.
-  if index == 1 and last and request.kind == CHECK and call('PTTL', key) == -1 then
+  if index == sampled and last and request.kind == CHECK and call('PTTL', key) == -1 then
     local _, _, _, _, _, latest, keep = unpack(HEADER, last)
     renew_ttl(key, latest, keep)
   end

@@ -127,6 +127,7 @@ local function save(now, at, tail)
   local changed_page = (at - within) / PAGE_BYTES
   local text = within > 0 and sub(page(changed_page), 1, within) .. tail or tail
   if from == at and tail ~= '' then oldest = unpack('>I7', tail) end
+  if oldest > now then error('DAMAGED') end
   skip, count = from % PAGE_BYTES / FIELD_BYTES, count - first
   plain, first = plain > first and plain - first or 0, 0
 

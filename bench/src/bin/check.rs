@@ -26,14 +26,16 @@ fn main() {
     }
     println!();
     table(&["Full log", "Limit 100, ns", "Limit 100,000, ns", "Ratio"]);
-    for (work, cost, admitting) in [
-        ("admitting", 1, true),
-        ("refusing", 1, false),
-        ("refusing a cost of half the limit", 0, false),
+    for (work, cost, admitting, beside) in [
+        ("admitting", 1, true, ""),
+        ("admitting, beside a window a hundredth as long", 1, true, ", 9999/10ms"),
+        ("refusing", 1, false, ""),
+        ("refusing a cost of half the limit", 0, false, ""),
     ] {
         if wanted(&format!("full {work}")) {
-            let [mut small, mut large] = [100, 100_000]
-                .map(|limit| full_log(limit, if cost == 1 { 1 } else { limit / 2 }, admitting));
+            let [mut small, mut large] = [100, 100_000].map(|limit| {
+                full_log(limit, if cost == 1 { 1 } else { limit / 2 }, admitting, beside)
+            });
             let [small, large] = in_turns(ROUNDS, [&mut small, &mut large]);
             println!("| {work} | {small:.0} | {large:.0} | {:.2} |", large / small);
         }
@@ -92,9 +94,9 @@ fn against_governor(keys: u64, window: Option<&str>, threads: usize) {
 }
 
 /// Times a log that stays full: when admitting, one entry expires for each that is added.
-fn full_log(limit: u64, cost: u64, admitting: bool) -> impl FnMut() -> f64 {
+fn full_log(limit: u64, cost: u64, admitting: bool, beside: &str) -> impl FnMut() -> f64 + use<> {
     let clock = Clock::default();
-    let limiter = limiter(&format!("{limit}/s"), clock.store());
+    let limiter = limiter(&format!("{limit}/s{beside}"), clock.store());
     let gap = Duration::from_secs(1) / limit as u32;
     for _ in 0..limit {
         clock.advance(gap);
@@ -112,15 +114,18 @@ fn full_log(limit: u64, cost: u64, admitting: bool) -> impl FnMut() -> f64 {
 fn mostly_expired(limit: u64) -> f64 {
     let first_call = |_| {
         let clock = Clock::default();
-        let limiter = limiter(&format!("{limit}/100ms"), clock.store());
+        let timed = limiter(&format!("{limit}/100ms"), clock.store());
         for _ in 0..limit {
             clock.advance(Duration::from_millis(10) / limit as u32);
-            assert!(admits(&limiter, 0));
+            assert!(admits(&timed, 0));
         }
+        // Other traffic in between leaves the caches equally cold at either limit.
+        let other = limiter("1000000/s", clock.store());
+        assert!((0..300_000).all(|_| admits(&other, 0)));
         clock.advance(Duration::from_millis(99));
         let start = Instant::now();
-        assert!(admits(&limiter, 0));
+        assert!(admits(&timed, 0));
         start.elapsed().as_nanos() as f64
     };
-    median((0..51).map(first_call).collect())
+    median((0..21).map(first_call).collect())
 }

@@ -4,6 +4,9 @@ use super::{Log, NoRoom, Rare};
 use crate::quota::Nanos;
 use crate::store::memory::ring::Ring;
 
+/// Up to this length, searching from the front is quicker than working out where to start.
+const SHORT_LOG: usize = 32;
+
 /// The costs of the newest entries, from the first that did not cost 1. All before it cost 1.
 ///
 /// Costs are held as running totals, so the sum over any tail of the log is one subtraction. Only
@@ -17,7 +20,7 @@ pub(super) struct Costs {
 
 /// The first index in `start..end` where `reached` holds, or `end`. Once true, it must stay true.
 ///
-/// The answer is usually next to `start`, so this takes doubling steps before it bisects.
+/// The answer is usually next to `start`, so this takes growing steps before it bisects.
 #[inline]
 pub(super) fn search(start: usize, end: usize, reached: impl Fn(usize) -> bool) -> usize {
     let (mut low, mut high) = (start, start);
@@ -56,7 +59,24 @@ impl Log {
     /// The index of the first entry at or after `time`.
     #[inline]
     pub(super) fn first_from(&self, time: Nanos) -> usize {
-        search(0, self.len(), |index| self.times.get(index) >= time)
+        let is_from = |index| self.times.get(index) >= time;
+        if self.len() <= SHORT_LOG || is_from(0) || is_from(1) {
+            return search(0, self.len(), is_from);
+        }
+        self.search_from_guess(time)
+    }
+
+    /// Searches outward from where `time` would be if the entries were evenly spaced.
+    fn search_from_guess(&self, time: Nanos) -> usize {
+        let (oldest, last) = (self.times.get(0), self.len() - 1);
+        let share = (time - oldest) as f64 / (self.times.get(last) - oldest) as f64;
+        let guess = last.min((share * last as f64) as usize);
+        let is_from = |index| self.times.get(index) >= time;
+        if is_from(guess) {
+            guess - search(0, guess, |back| !is_from(guess - 1 - back))
+        } else {
+            search(guess + 1, self.len(), is_from)
+        }
     }
 
     /// The summed cost of the entries from `index` on.

@@ -196,7 +196,7 @@ async fn a_huge_log_costs_a_search_and_not_a_scan() {
         clock.set(secs(second));
         server.run("CONFIG RESETSTAT");
         assert_eq!(limiter.check_n("key", cost).await.unwrap().retry_after(), wait.map(secs));
-        assert!(server.stat("cmdstat_lindex:calls=") <= 48);
+        assert!(server.stat("cmdstat_lindex:calls=") <= 36);
         assert_eq!(server.stat("cmdstat_lrange:calls="), 0, "entries were copied");
     }
 }

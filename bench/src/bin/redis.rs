@@ -47,16 +47,20 @@ struct Bench {
 }
 
 impl Bench {
+    fn limiter(&self, quota: Quota) -> Limiter {
+        let store = RedisStore::open(&self.redis.url).unwrap().timeout(Duration::from_secs(10));
+        Limiter::with_store("api", quota, store)
+    }
+
     /// The sorted set gets the longest window only.
     fn contenders(&self, quota: Quota) -> [Contender; 2] {
-        let store = RedisStore::open(&self.redis.url).unwrap().timeout(Duration::from_secs(10));
         let info = self.redis.url.as_str().into_connection_info().unwrap();
         let client =
             redis::Client::open(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)));
         let connection = self.runtime.block_on(client.unwrap().get_multiplexed_async_connection());
         let script = Script::new(include_str!("../sorted_set.lua"));
         [
-            Contender::Ours(Limiter::with_store("api", quota, store)),
+            Contender::Ours(self.limiter(quota)),
             Contender::SortedSet(
                 connection.unwrap(),
                 script.into(),
@@ -220,7 +224,7 @@ fn main() {
 
 /// The sorted set has no counterpart with costs, so these stand alone.
 fn refunds(bench: &Bench) {
-    let [Contender::Ours(limiter), _] = bench.contenders(Quota::per_hour(999_999)) else { return };
+    let limiter = bench.limiter(Quota::per_hour(999_999));
     for (later, cost) in [(100, 1), (100, 2), (70_000, 1), (70_000, 2)] {
         let name = format!("a refund of cost {cost} after {later} later admissions, µs");
         let mut refund = || {

@@ -23,7 +23,9 @@ local function parse(text)
   return requests[text]
 end
 
-local function run_in_full(key, last, request, index)
+local function answer(key, last, request, index)
+  local reply = last and request.plain_limit and check_plain(key, last, request)
+  if reply then return reply end
   -- A log made after a reset must not pass for the one before it. 0 is kept for "no log".
   local generation = (seed + index) % (2 ^ 32 - 1) + 1
   if not last and request.plain_limit then return start_plain(key, request.reach, generation) end
@@ -40,8 +42,7 @@ local function run(index)
   end
   local last = call('LINDEX', key, '-1')
   if last and #last < HEADER_BYTES then error('DAMAGED') end
-  local reply = last and request.plain_limit and check_plain(key, last, request)
-    or run_in_full(key, last, request, index)
+  local reply = answer(key, last, request, index)
   -- Puts back a TTL that someone has removed. That is rare, so one key a batch is looked at.
   if index == sampled and last and request.kind == CHECK and call('PTTL', key) == -1 then
     local _, _, _, _, _, latest, keep = unpack(HEADER, last)

@@ -16,8 +16,8 @@ local CHECK, USAGE, REFUND, RESET = 1, 2, 3, 4
 
 -- Every call in a batch runs at this one reading of the clock.
 local reading, seed, ttl_margin = unpack('>ddd', ARGV[1])
-local is_own_clock = reading < 0
-if is_own_clock then
+local is_redis_clock = reading < 0
+if is_redis_clock then
   local time = call('TIME')
   reading = time[1] * 1000000 + time[2]
 end
@@ -50,6 +50,6 @@ end
 
 -- Whether a TTL that was set for `latest` also covers `now`.
 local function ttl_covers(latest, now, keep)
-  return is_own_clock and now - now % ttl_step(keep) <= latest
+  return is_redis_clock and now - now % ttl_step(keep) <= latest
 end
 

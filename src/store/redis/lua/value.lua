@@ -72,8 +72,7 @@ end
 
 local function field(at)
   local within = at % PAGE_BYTES
-  local number = (at - within) / PAGE_BYTES
-  return (unpack('>I7', number == pages and newest or page(number), within + 1))
+  return (unpack('>I7', page((at - within) / PAGE_BYTES), within + 1))
 end
 
 local function time_of(index)

@@ -6,7 +6,7 @@ use http::{Response, request, response};
 use tower_layer::Layer;
 
 use super::policy::Policy;
-use super::routes::Pattern;
+use super::rules::routes::Pattern;
 use super::{Headers, SlidingWindow};
 use crate::error::or_panic;
 use crate::{Decision, Error, KeyExtractor, Limiter, Quota, Store};

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{Response, request, response};
 
-use super::headers::{Headers, Report};
-use super::routes::Routes;
-use super::{grpc, refusal};
+use super::respond::headers::{Headers, Report};
+use super::respond::{grpc, problem};
+use super::rules::routes::Routes;
 use crate::store::{Receipt, Reply};
 use crate::telemetry::Throttle;
 use crate::{Decision, Error, ErrorKind, Key, KeyExtractor, Limiter, Quota};
@@ -167,7 +167,7 @@ impl Policy {
             Report { limiter: check.limiter.name(), quota: &check.quota, decision: &decision };
         let mut response = match grpc::Call::of(request) {
             Some(call) => with_cause(call.over_limit(&decision), decision),
-            None => self.customize(request, with_cause(refusal::over_limit(&report), decision)),
+            None => self.customize(request, with_cause(problem::over_limit(&report), decision)),
         };
         report.write_retry_after(response.headers_mut());
         report.write(self.headers, response.headers_mut());
@@ -195,7 +195,7 @@ impl Policy {
         }
         Verdict::Refuse(match grpc::Call::of(request) {
             Some(call) => with_cause(call.failed(&error), error),
-            None => self.customize(request, with_cause(refusal::failed(&error), error)),
+            None => self.customize(request, with_cause(problem::failed(&error), error)),
         })
     }
 

@@ -3,7 +3,7 @@ use std::sync::LazyLock;
 
 use sha2::{Digest, Sha256};
 
-use super::Key;
+use crate::Key;
 
 /// A limiter's name.
 #[derive(Clone)]

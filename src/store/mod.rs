@@ -5,11 +5,13 @@
 
 mod clock;
 pub mod conformance;
+#[cfg(feature = "redis")]
+mod fallback;
 mod id;
-pub(crate) mod key;
 pub(crate) mod memory;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
+mod table;
 
 use std::fmt;
 use std::future::{Future, IntoFuture};
@@ -23,7 +25,7 @@ pub(crate) use id::Name;
 use crate::MemoryStore;
 pub use crate::decision::Tally;
 pub use crate::quota::Window;
-use crate::{Decision, Error, Key, Quota, Usage};
+use crate::{Decision, Error, Quota, Usage};
 
 /// Keeps a log of admissions for each limiter and key, and applies the rule to it.
 ///

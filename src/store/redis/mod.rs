@@ -1,29 +1,21 @@
-//! A call goes from [`RedisStore`] through the `router` to a `server`, waits in its `queue`, and
-//! runs in a `batch` of the Lua `script`. When that fails, `local` decides.
+//! The `client` runs each call through the Lua `script`. When that fails, the fallback decides.
 
-mod batch;
-mod breaker;
-mod connection;
-mod local;
-mod queue;
-mod router;
+mod client;
 mod script;
-mod server;
-mod stagger;
 mod url;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::local::Local;
-use self::router::Router;
+use self::client::Router;
 use self::script::{Answer, Request};
 use self::url::Target;
 use super::clock::Clock;
+use super::fallback::Fallback;
 use super::memory::DEFAULT_MAX_BYTES;
-use super::memory::log::Stamp;
 use super::{LogId, Receipt, Reply, Store, Tally};
+use crate::log::Stamp;
 use crate::{Decision, Error, ErrorKind, Quota, Usage};
 
 /// Keeps logs in Redis or Valkey, so that one exact limit holds over many replicas.
@@ -47,7 +39,7 @@ struct Shared {
     settings: Arc<Settings>,
     router: Arc<Router>,
     /// Kept under [`OnFailure::LimitLocally`] only.
-    local: Option<Local>,
+    local: Option<Fallback>,
 }
 
 #[derive(Clone)]
@@ -169,7 +161,7 @@ impl RedisStore {
 
     fn new(settings: Settings) -> Self {
         let local = (settings.on_failure == OnFailure::LimitLocally).then(|| {
-            Local::new(
+            Fallback::new(
                 settings.max_local_bytes,
                 settings.clock.clone().unwrap_or_else(Clock::tokio),
             )
@@ -197,7 +189,7 @@ impl Shared {
     fn answered(&self, id: u128, quota: &Quota, cost: u64, answer: &Answer) -> (Decision, Receipt) {
         let decision = Decision::from_tallies(quota, cost, answer.tallies());
         let shared = Stamp { time: answer.time(), generation: answer.generation() };
-        let learn = |local: &Local| local.learn(id, (quota, cost), decision, shared.time);
+        let learn = |local: &Fallback| local.learn(id, (quota, cost), decision, shared.time);
         (decision, receipt(shared, self.local.as_ref().map(learn).unwrap_or_default()))
     }
 

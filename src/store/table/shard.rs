@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::RandomState;
 
-use super::table::Tenant;
+use super::value::Tenant;
 use crate::quota::Nanos;
 
 /// A hash table with linear probing. Library tables double in size, so they stand up to half empty

@@ -26,7 +26,7 @@ use sha2::{Digest, Sha256};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key(
     /// The top byte is the kind, and the other 15 are the value.
-    pub(super) u128,
+    pub(crate) u128,
 );
 
 /// These numbers feed the names of Redis keys, so they are part of the stored format.

@@ -1,12 +1,17 @@
 //! A sharded map that keeps to a memory cap and cleans up after itself.
 
+mod shard;
+mod value;
+
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use foldhash::quality::RandomState;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
-use super::shard::Shard;
+use self::shard::Shard;
+pub(crate) use self::value::Tenant;
+use crate::log::NoRoom;
 use crate::quota::Nanos;
 use crate::telemetry::{self, Throttle};
 use crate::{Error, ErrorKind};
@@ -22,17 +27,6 @@ const SWEEP_CATCH_UP: usize = 8;
 /// Shards are also swept when room runs short. Each then rests this long for every key in it, which
 /// keeps a flood at the cap from spending more than a sliver of its time on sweeps.
 const SWEEP_PAUSE_PER_KEY: Nanos = 50_000;
-
-/// What a [`Table`] holds for each key.
-pub(crate) trait Tenant: Default {
-    fn heap_bytes(&self) -> usize;
-
-    /// Drops what has expired. Returns when more will, or `None` if nothing is left to keep.
-    fn tidy(&mut self, now: Nanos) -> Option<Nanos>;
-}
-
-/// The cap does not allow an allocation.
-pub(crate) struct NoRoom;
 
 pub(crate) struct Table<V: Tenant> {
     shards: Box<[Padded<Lock<Shard<V>>>]>,

@@ -1,4 +1,4 @@
--- The rule, step for step as in store/memory/log.
+-- The rule, step for step as in src/log.
 
 local now
 

@@ -1,4 +1,4 @@
-//! The Rust end of the Lua in `lua/`: what a call sends, and what comes back.
+//! The Rust end of the Lua beside it: what a call sends, and what comes back.
 
 use std::fmt::Write;
 use std::sync::LazyLock;
@@ -12,17 +12,17 @@ use crate::quota::Nanos;
 use crate::store::{LogId, Tally};
 
 const SOURCE: &str = concat!(
-    include_str!("lua/format.lua"),
-    include_str!("lua/plain.lua"),
+    include_str!("format.lua"),
+    include_str!("plain.lua"),
     // Every run defines its functions anew, which costs more than a plain check, so these wait
     // until a call needs them.
     "local function define_whole_rule()\n",
-    include_str!("lua/value.lua"),
-    include_str!("lua/rule.lua"),
-    include_str!("lua/slots.lua"),
-    include_str!("lua/calls.lua"),
+    include_str!("value.lua"),
+    include_str!("rule.lua"),
+    include_str!("slots.lua"),
+    include_str!("calls.lua"),
     "end\n",
-    include_str!("lua/batch.lua"),
+    include_str!("batch.lua"),
 );
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 

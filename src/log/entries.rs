@@ -1,8 +1,8 @@
 //! A log's entries: times in rising order, each with a cost.
 
+use super::ring::Ring;
 use super::{Log, NoRoom, Rare};
 use crate::quota::Nanos;
-use crate::store::memory::ring::Ring;
 
 /// Up to this length, searching from the front is quicker than working out where to start.
 const SHORT_LOG: usize = 32;

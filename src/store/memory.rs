@@ -1,16 +1,11 @@
-pub(super) mod log;
-mod ring;
-mod shard;
-pub(super) mod table;
-
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::log::{Log, Stamp};
-use self::table::{Entry, Table};
 use super::clock::Clock;
+use super::table::{Entry, Table};
 use super::{LogId, Receipt, Reply, Store};
+use crate::log::{Log, Stamp};
 use crate::quota::Nanos;
 use crate::{Decision, Quota, Usage};
 

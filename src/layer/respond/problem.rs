@@ -8,11 +8,11 @@ use super::headers::Report;
 use super::text::{Text, whole_seconds};
 use crate::{Error, ErrorKind};
 
-pub(super) const NEVER_FITS: &str =
+pub(crate) const NEVER_FITS: &str =
     "The request costs more than the quota allows, so it can never fit.";
 
 /// The 429, with an RFC 9457 body of the type that the `RateLimit` draft registers.
-pub(super) fn over_limit(report: &Report<'_>) -> Response<Bytes> {
+pub(crate) fn over_limit(report: &Report<'_>) -> Response<Bytes> {
     let decision = report.decision;
     let mut body = Text::new();
     body.push(concat!(
@@ -39,7 +39,7 @@ pub(super) fn over_limit(report: &Report<'_>) -> Response<Bytes> {
 }
 
 /// The answer when no decision could be made.
-pub(super) fn failed(error: &Error) -> Response<Bytes> {
+pub(crate) fn failed(error: &Error) -> Response<Bytes> {
     let (status, detail) = explain(error);
     let mut body = Text::new();
     body.push(r#"{"type":"about:blank","title":""#).push(status.canonical_reason().unwrap_or(""));
@@ -49,7 +49,7 @@ pub(super) fn failed(error: &Error) -> Response<Bytes> {
 }
 
 /// What a client may know of an error. Its own mistakes are spelled out; ours go to the log.
-pub(super) fn explain(error: &Error) -> (StatusCode, String) {
+pub(crate) fn explain(error: &Error) -> (StatusCode, String) {
     let (status, detail) = match error.kind() {
         ErrorKind::MissingKey | ErrorKind::InvalidKey => {
             return (StatusCode::BAD_REQUEST, error.to_string());

@@ -37,14 +37,14 @@ pub enum Headers {
 }
 
 /// A decision, with what it takes to describe it.
-pub(super) struct Report<'a> {
-    pub(super) limiter: &'a str,
-    pub(super) quota: &'a Quota,
-    pub(super) decision: &'a Decision,
+pub(crate) struct Report<'a> {
+    pub(crate) limiter: &'a str,
+    pub(crate) quota: &'a Quota,
+    pub(crate) decision: &'a Decision,
 }
 
 impl Report<'_> {
-    pub(super) fn write(&self, style: Headers, headers: &mut HeaderMap) {
+    pub(crate) fn write(&self, style: Headers, headers: &mut HeaderMap) {
         match style {
             Headers::Draft11 => self.write_ietf(";r=", ";t=", headers),
             Headers::Draft12 => self.write_ietf(";a=", ";w=", headers),
@@ -54,7 +54,7 @@ impl Report<'_> {
     }
 
     /// Leaves a value that the user's hook has set.
-    pub(super) fn write_retry_after(&self, headers: &mut HeaderMap) {
+    pub(crate) fn write_retry_after(&self, headers: &mut HeaderMap) {
         if !self.decision.never_fits() && !headers.contains_key(RETRY_AFTER) {
             append(headers, RETRY_AFTER, Some(whole_seconds(self.decision.wait).into()));
         }

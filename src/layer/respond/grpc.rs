@@ -8,7 +8,7 @@ use http::request::Parts;
 use http::{HeaderValue, Method, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use super::refusal::{NEVER_FITS, explain};
+use super::problem::{NEVER_FITS, explain};
 use super::text::whole_seconds;
 use crate::{Decision, Error};
 
@@ -20,10 +20,10 @@ const UNAVAILABLE: u16 = 14;
 const NOT_PLAIN: &AsciiSet = &CONTROLS.add(b'%');
 
 /// A gRPC or gRPC-Web call, by the content type to answer it with.
-pub(super) struct Call(&'static str);
+pub(crate) struct Call(&'static str);
 
 impl Call {
-    pub(super) fn of(request: &Parts) -> Option<Self> {
+    pub(crate) fn of(request: &Parts) -> Option<Self> {
         const TYPES: [&str; 3] =
             ["application/grpc", "application/grpc-web", "application/grpc-web-text"];
         // Only a POST can be a call. Anything else must not win a 200 by naming a content type.
@@ -35,7 +35,7 @@ impl Call {
         TYPES.into_iter().find(|known| family.eq_ignore_ascii_case(known.as_bytes())).map(Self)
     }
 
-    pub(super) fn over_limit(&self, decision: &Decision) -> Response<Bytes> {
+    pub(crate) fn over_limit(&self, decision: &Decision) -> Response<Bytes> {
         let (message, pushback) = if decision.never_fits() {
             // A negative pushback tells the client not to retry.
             (NEVER_FITS.to_owned(), -1)
@@ -49,7 +49,7 @@ impl Call {
         response
     }
 
-    pub(super) fn failed(&self, error: &Error) -> Response<Bytes> {
+    pub(crate) fn failed(&self, error: &Error) -> Response<Bytes> {
         let (status, message) = explain(error);
         let code = match status {
             StatusCode::BAD_REQUEST => INVALID_ARGUMENT,

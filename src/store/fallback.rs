@@ -1,15 +1,15 @@
 //! What this replica knows by itself, kept up while Redis answers and used when it does not.
 
+use crate::log::{Log, Stamp};
 use crate::quota::Nanos;
 use crate::store::clock::Clock;
-use crate::store::memory::log::{Log, Stamp};
-use crate::store::memory::table::{Table, Tenant};
+use crate::store::table::{Table, Tenant};
 use crate::{Decision, Error, Quota};
 
 /// Matches no log, for an admission that there was no room to remember.
 const NOT_RECORDED: Stamp = Stamp { time: 0, generation: u64::MAX };
 
-pub(super) struct Local {
+pub(super) struct Fallback {
     table: Table<Known>,
     clock: Clock,
 }
@@ -29,7 +29,7 @@ struct Refusal {
     redis_time: u64,
 }
 
-impl Local {
+impl Fallback {
     pub(super) fn new(max_bytes: usize, clock: Clock) -> Self {
         Self { table: Table::new(max_bytes), clock }
     }

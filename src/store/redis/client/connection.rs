@@ -16,8 +16,8 @@ use redis::{
 };
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::Settings;
-use super::url::{Address, Sentinel};
+use crate::store::redis::Settings;
+use crate::store::redis::url::{Address, Sentinel};
 use crate::{Error, ErrorKind};
 
 /// DNS and TLS can take longer than a call may wait. The call gives up; the connection goes on.

@@ -10,12 +10,12 @@ use redis::cluster_routing::Slot;
 use redis::{FromRedisValue, Value};
 use tokio::time::Instant;
 
-use super::Settings;
 use super::connection::{classify, unavailable};
 use super::queue::{Call, Manner, Outcome};
-use super::script::{Answer, Request};
 use super::server::Server;
-use super::url::Address;
+use crate::store::redis::Settings;
+use crate::store::redis::script::{Answer, Request};
+use crate::store::redis::url::Address;
 use crate::telemetry::Throttle;
 use crate::{Error, ErrorKind};
 
@@ -23,7 +23,7 @@ use crate::{Error, ErrorKind};
 const MAX_REDIRECTS: usize = 8;
 const REFRESH_PAUSE: Duration = Duration::from_millis(200);
 
-pub(super) struct Router {
+pub(in crate::store::redis) struct Router {
     settings: Arc<Settings>,
     /// The server of the URL. On a cluster, it takes calls until the slots are known.
     entry: Arc<Server>,
@@ -34,7 +34,7 @@ pub(super) struct Router {
 }
 
 impl Router {
-    pub(super) fn new(settings: Arc<Settings>) -> Arc<Self> {
+    pub(in crate::store::redis) fn new(settings: Arc<Settings>) -> Arc<Self> {
         Arc::new(Self {
             entry: Server::new(settings.clone(), settings.target.addresses.clone()),
             settings,
@@ -45,7 +45,7 @@ impl Router {
         })
     }
 
-    pub(super) async fn call(
+    pub(in crate::store::redis) async fn call(
         self: &Arc<Self>,
         key: String,
         request: Request,

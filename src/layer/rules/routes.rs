@@ -16,7 +16,7 @@ const MAX_PARAMETERS: usize = 25;
 
 /// A method, if there is one, and a path in axum's syntax.
 #[derive(Clone)]
-pub(super) struct Pattern {
+pub(crate) struct Pattern {
     method: Option<Method>,
     /// The path with its parameters stripped of their names, so that equal shapes are equal text.
     shape: String,
@@ -24,7 +24,7 @@ pub(super) struct Pattern {
 }
 
 impl Pattern {
-    pub(super) fn parse(text: &str) -> Result<Self, Error> {
+    pub(crate) fn parse(text: &str) -> Result<Self, Error> {
         if text.len() > MAX_PATTERN {
             return Err(Error::config("invalid route: the pattern is longer than 1024 bytes"));
         }
@@ -43,7 +43,7 @@ impl Pattern {
     }
 
     /// The pattern in its usual spelling.
-    pub(super) fn as_str(&self) -> &str {
+    pub(crate) fn as_str(&self) -> &str {
         &self.text
     }
 
@@ -104,7 +104,7 @@ fn shape(path: &str) -> Result<String, String> {
 /// The most specific path wins among the routes that cover a request's method. On one path, the
 /// method itself comes before `GET` for `HEAD`, and that before no method.
 #[derive(Clone, Default)]
-pub(super) struct Routes {
+pub(crate) struct Routes {
     /// The routes that share each shape. The routers below hold positions in this.
     shapes: Vec<Vec<(Pattern, Limiter)>>,
     positions: HashMap<String, usize>,
@@ -114,7 +114,7 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    pub(super) fn add(&mut self, pattern: Pattern, limiter: Limiter) -> Result<(), Error> {
+    pub(crate) fn add(&mut self, pattern: Pattern, limiter: Limiter) -> Result<(), Error> {
         let position = self.position(&pattern)?;
         let implied = (pattern.method == Some(Method::GET)).then_some(Method::HEAD);
         for method in pattern.method.iter().cloned().chain(implied) {
@@ -153,7 +153,7 @@ impl Routes {
     }
 
     #[inline]
-    pub(super) fn find(&self, method: &Method, path: &str) -> Option<&Limiter> {
+    pub(crate) fn find(&self, method: &Method, path: &str) -> Option<&Limiter> {
         if self.shapes.is_empty() {
             return None;
         }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::script::{Answer, Request};
-use super::url::Address;
 use crate::Error;
+use crate::store::redis::script::{Answer, Request};
+use crate::store::redis::url::Address;
 
 /// Past this, a bigger batch saves little and only holds Redis up for longer.
 const MAX_BATCH: usize = 64;

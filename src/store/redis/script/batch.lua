@@ -1,4 +1,4 @@
--- Runs one call for each key. script.rs is the other end.
+-- Runs one call for each key. mod.rs is the other end.
 --
 -- ARGV[1] is the time or -1 for Redis's own, a random number, and the TTL's margin in ms.
 -- ARGV[1 + n] is the request for KEYS[n], or ARGV[2] is for them all. Requests and replies are

@@ -1,13 +1,13 @@
 //! The rule, as pure code. Time is an argument, and never goes back from one call to the next.
 //!
-//! The Lua in `store/redis` follows this step for step, and the model test holds both to it.
+//! The Lua in `store/redis/script` follows this step for step, and the model test holds both to it.
 
 mod entries;
+mod ring;
 mod slots;
 
 use self::entries::{Costs, search};
-use super::ring::Ring;
-use super::table::{NoRoom, Tenant};
+use self::ring::Ring;
 use crate::decision::Tally;
 use crate::quota::{Nanos, Window};
 use crate::{Decision, Quota, Usage};
@@ -38,6 +38,9 @@ struct Shorter {
     since: Nanos,
     reach: Nanos,
 }
+
+/// The cap does not allow an allocation.
+pub(crate) struct NoRoom;
 
 /// Finds an admission again.
 #[derive(Clone, Copy, Default)]
@@ -203,16 +206,15 @@ impl Log {
         *self = Self::default();
         self.rare_mut(now).generation = generation;
     }
-}
 
-impl Tenant for Log {
     #[inline]
-    fn heap_bytes(&self) -> usize {
+    pub(crate) fn heap_bytes(&self) -> usize {
         let rare = |rare: &Rare| size_of::<Rare>() + rare.costs.before.heap_bytes();
         self.times.heap_bytes() + self.rare.as_deref().map_or(0, rare)
     }
 
-    fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
+    /// Drops what has expired. Returns when more will, or `None` if nothing is left to keep.
+    pub(crate) fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
         self.expire(now);
         if self.len() == 0 {
             // The generation matters until the clock has moved on from the reset.

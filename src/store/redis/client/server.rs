@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::batch;
 use super::breaker::Breaker;
 use super::connection::{Connection, unavailable};
 use super::queue::{Call, Job, Manner, Outcome, Queue};
-use super::script::Request;
 use super::stagger::Stagger;
-use super::url::Address;
-use super::{Settings, batch};
+use crate::store::redis::Settings;
+use crate::store::redis::script::Request;
+use crate::store::redis::url::Address;
 use crate::{Error, ErrorKind, Quota};
 
 /// With a few batches in flight, Redis works on one while the next is being written.

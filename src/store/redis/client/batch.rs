@@ -5,12 +5,12 @@ use std::sync::Arc;
 use redis::cluster_routing::Slot;
 use redis::{ErrorKind, Pipeline, RedisError, ServerErrorKind, Value};
 
-use super::Settings;
 use super::connection::{Connection, classify, unavailable};
 use super::queue::{Call, Manner, Outcome};
-use super::script::{self, Answer, Form};
-use super::url::Address;
 use crate::Error;
+use crate::store::redis::Settings;
+use crate::store::redis::script::{self, Answer, Form};
+use crate::store::redis::url::Address;
 
 /// One outcome for each call, in their order.
 pub(super) async fn send(

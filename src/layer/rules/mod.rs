@@ -1,0 +1,3 @@
+//! Which limit applies to a request.
+
+pub(super) mod routes;

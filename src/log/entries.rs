@@ -1,7 +1,7 @@
 //! A log's entries: times in rising order, each with a cost.
 
 use super::ring::Ring;
-use super::{Log, NoRoom, Rare};
+use super::{Extras, Log, NoRoom};
 use crate::quota::Nanos;
 
 /// Up to this length, searching from the front is quicker than working out where to start.
@@ -47,7 +47,7 @@ impl Log {
 
     #[inline]
     fn costs(&self) -> Option<&Costs> {
-        self.rare.as_ref().map(|rare| &rare.costs).filter(|costs| costs.before.len() > 0)
+        self.extras.as_ref().map(|extras| &extras.costs).filter(|costs| costs.before.len() > 0)
     }
 
     /// How many entries come before the first with a stored cost.
@@ -124,10 +124,10 @@ impl Log {
         expected_len: u64,
         may_grow: &dyn Fn(usize) -> bool,
     ) -> Result<(), NoRoom> {
-        if self.rare.is_none() && !may_grow(size_of::<Rare>()) {
+        if self.extras.is_none() && !may_grow(size_of::<Extras>()) {
             return Err(NoRoom);
         }
-        let costs = &mut self.rare_mut(now).costs;
+        let costs = &mut self.extras_mut(now).costs;
         if costs.before.is_full() {
             grow(&mut costs.before, expected_len, may_grow)?;
         }
@@ -146,7 +146,7 @@ impl Log {
         if self.costs().is_none() {
             self.push_cost(time, 1, 1, may_grow)?;
         }
-        let costs = &mut self.rare_mut(time).costs;
+        let costs = &mut self.extras_mut(time).costs;
         costs.total = costs.total.wrapping_add(cost);
         self.times.set(self.len() - 1, time);
         Ok(())
@@ -156,9 +156,9 @@ impl Log {
     #[inline]
     pub(super) fn drop_oldest(&mut self, count: usize) {
         let costed = count.saturating_sub(self.plain_len());
-        if let Some(rare) = &mut self.rare {
-            rare.holds_from = self.times.get(count - 1) + 1;
-            rare.costs.before.advance(costed);
+        if let Some(extras) = &mut self.extras {
+            extras.holds_from = self.times.get(count - 1) + 1;
+            extras.costs.before.advance(costed);
         }
         self.times.advance(count);
     }
@@ -168,8 +168,8 @@ impl Log {
     pub(super) fn take(&mut self, index: usize, cost: u64) -> u64 {
         let held = self.cost_of(index..index + 1);
         let taken = held.min(cost);
-        if let (Some(at), Some(rare)) = (index.checked_sub(self.plain_len()), &mut self.rare) {
-            let Costs { before, total } = &mut rare.costs;
+        if let (Some(at), Some(extras)) = (index.checked_sub(self.plain_len()), &mut self.extras) {
+            let Costs { before, total } = &mut extras.costs;
             for later in at + 1..before.len() {
                 before.set(later, before.get(later).wrapping_sub(taken));
             }

@@ -16,14 +16,14 @@ use crate::{Decision, Quota, Usage};
 #[derive(Default)]
 pub(crate) struct Log {
     times: Ring,
-    /// How long an entry is kept: the reach of the longest quota in recent use.
-    keep: Nanos,
-    rare: Option<Box<Rare>>,
+    /// How long an entry is kept: as long as the longest quota in recent use needs.
+    retention: Nanos,
+    extras: Option<Box<Extras>>,
 }
 
 /// What a log needs only with costs, counter mode, a reset or a change of quota.
 #[derive(Default)]
-struct Rare {
+struct Extras {
     costs: Costs,
     /// Admissions before this time are gone. Merged entries have lost the times that would tell.
     holds_from: Nanos,
@@ -36,7 +36,7 @@ struct Rare {
 #[derive(Clone, Copy)]
 struct Shorter {
     since: Nanos,
-    reach: Nanos,
+    retention: Nanos,
 }
 
 /// The cap does not allow an allocation.
@@ -54,8 +54,8 @@ impl Log {
     /// It allocates nothing, and leaves any other case to [`Self::check`].
     #[inline]
     pub(crate) fn check_plain(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Option<Decision> {
-        let ([window], 1, None) = (quota.windows(), cost, &self.rare) else { return None };
-        if !window.is_exact() || window.length != self.keep || window.limit == 0 {
+        let ([window], 1, None) = (quota.windows(), cost, &self.extras) else { return None };
+        if !window.is_exact() || window.length != self.retention || window.limit == 0 {
             return None;
         }
         self.expire(now);
@@ -128,14 +128,14 @@ impl Log {
     #[inline]
     pub(crate) fn age(&mut self, quota: &Quota, now: Nanos) {
         self.expire(now);
-        if self.keep != quota.reach() || self.rare.is_some() {
-            self.keep_for(quota.reach(), now);
+        if self.retention != quota.retention() || self.extras.is_some() {
+            self.keep_for(quota.retention(), now);
         }
     }
 
     #[inline]
     fn kept_from(&self, now: Nanos) -> Nanos {
-        (now + 1).saturating_sub(self.keep)
+        (now + 1).saturating_sub(self.retention)
     }
 
     #[inline]
@@ -146,29 +146,29 @@ impl Log {
         }
     }
 
-    /// A longer reach takes hold at once. A shorter one does so when the longer has gone unused
+    /// A longer retention takes hold at once. A shorter one does so when the longer has gone unused
     /// for its own length: sooner would let a client shed its history by switching plans, and
     /// never would let one old check hold a busy key's memory for good.
-    fn keep_for(&mut self, reach: Nanos, now: Nanos) {
-        let fresh = Shorter { since: now, reach };
-        if reach >= self.keep || self.len() == 0 {
-            self.keep = reach;
-            if let Some(rare) = &mut self.rare {
-                rare.shorter = None;
+    fn keep_for(&mut self, retention: Nanos, now: Nanos) {
+        let fresh = Shorter { since: now, retention };
+        if retention >= self.retention || self.len() == 0 {
+            self.retention = retention;
+            if let Some(extras) = &mut self.extras {
+                extras.shorter = None;
             }
             return;
         }
-        let mut run = self.rare_mut(now).shorter.unwrap_or(fresh);
-        run.reach = run.reach.max(reach);
-        if now - run.since >= self.keep {
-            (self.keep, run) = (run.reach, fresh);
+        let mut run = self.extras_mut(now).shorter.unwrap_or(fresh);
+        run.retention = run.retention.max(retention);
+        if now - run.since >= self.retention {
+            (self.retention, run) = (run.retention, fresh);
         }
-        self.rare_mut(now).shorter = (reach < self.keep).then_some(run);
+        self.extras_mut(now).shorter = (retention < self.retention).then_some(run);
     }
 
-    fn rare_mut(&mut self, now: Nanos) -> &mut Rare {
+    fn extras_mut(&mut self, now: Nanos) -> &mut Extras {
         let holds_from = if self.len() > 0 { self.times.get(0) } else { now };
-        self.rare.get_or_insert_with(|| Box::new(Rare { holds_from, ..Rare::default() }))
+        self.extras.get_or_insert_with(|| Box::new(Extras { holds_from, ..Extras::default() }))
     }
 
     pub(crate) fn usage(&self, quota: &Quota, now: Nanos) -> Usage {
@@ -180,15 +180,17 @@ impl Log {
     /// The stamp of an admission that was just recorded.
     #[inline]
     pub(crate) fn stamp(&self, now: Nanos) -> Stamp {
-        Stamp { time: now, generation: self.rare.as_ref().map_or(0, |rare| rare.generation) }
+        Stamp { time: now, generation: self.extras.as_ref().map_or(0, |extras| extras.generation) }
     }
 
     /// Returns the units that were taken back.
     pub(crate) fn refund(&mut self, stamp: Stamp, cost: u64, now: Nanos) -> u64 {
         self.expire(now);
         let index = self.first_from(stamp.time);
-        let is_held = match &self.rare {
-            Some(rare) => stamp.generation == rare.generation && stamp.time >= rare.holds_from,
+        let is_held = match &self.extras {
+            Some(extras) => {
+                stamp.generation == extras.generation && stamp.time >= extras.holds_from
+            }
             None => {
                 stamp.generation == 0 && index < self.len() && self.times.get(index) == stamp.time
             }
@@ -204,13 +206,13 @@ impl Log {
     pub(crate) fn reset(&mut self, now: Nanos) {
         let generation = self.stamp(now).generation + 1;
         *self = Self::default();
-        self.rare_mut(now).generation = generation;
+        self.extras_mut(now).generation = generation;
     }
 
     #[inline]
     pub(crate) fn heap_bytes(&self) -> usize {
-        let rare = |rare: &Rare| size_of::<Rare>() + rare.costs.before.heap_bytes();
-        self.times.heap_bytes() + self.rare.as_deref().map_or(0, rare)
+        let extras = |extras: &Extras| size_of::<Extras>() + extras.costs.before.heap_bytes();
+        self.times.heap_bytes() + self.extras.as_deref().map_or(0, extras)
     }
 
     /// Drops what has expired. Returns when more will, or `None` if nothing is left to keep.
@@ -218,13 +220,13 @@ impl Log {
         self.expire(now);
         if self.len() == 0 {
             // The generation matters until the clock has moved on from the reset.
-            let just_reset = |rare: &Rare| rare.generation > 0 && rare.holds_from >= now;
-            return self.rare.as_deref().is_some_and(just_reset).then_some(now + 1);
+            let just_reset = |extras: &Extras| extras.generation > 0 && extras.holds_from >= now;
+            return self.extras.as_deref().is_some_and(just_reset).then_some(now + 1);
         }
         self.times.shrink();
-        if let Some(rare) = &mut self.rare {
-            rare.costs.before.shrink();
+        if let Some(extras) = &mut self.extras {
+            extras.costs.before.shrink();
         }
-        Some(self.times.get(0) + self.keep)
+        Some(self.times.get(0) + self.retention)
     }
 }

@@ -37,7 +37,7 @@ impl Log {
     fn slots_needed(&self, quota: &Quota) -> u64 {
         let shorter = &quota.windows()[..quota.windows().len() - 1];
         let slots = shorter.iter().filter(|w| !w.is_exact()).map(|w| w.length / w.slot + 2);
-        slots.sum::<u64>() + self.keep / quota.longest().slot + 2
+        slots.sum::<u64>() + self.retention / quota.longest().slot + 2
     }
 
     /// Rebuilds the log with its first `old` entries merged as far as they can be.
@@ -49,7 +49,8 @@ impl Log {
         may_grow: &dyn Fn(usize) -> bool,
     ) -> Result<(), NoRoom> {
         // Entries that cost 1 may come back with a stored cost beside their time.
-        let stored_costs = self.rare.as_ref().map_or(0, |rare| rare.costs.before.heap_bytes());
+        let stored_costs =
+            self.extras.as_ref().map_or(0, |extras| extras.costs.before.heap_bytes());
         if !may_grow(self.times.heap_bytes().saturating_sub(stored_costs)) {
             return Err(NoRoom);
         }
@@ -65,7 +66,7 @@ impl Log {
             merged.push(time, cost, self.times.capacity() as u64, &|_| true)?;
             start = end;
         }
-        self.rare_mut(now).costs = merged.rare.map(|rare| rare.costs).unwrap_or_default();
+        self.extras_mut(now).costs = merged.extras.map(|extras| extras.costs).unwrap_or_default();
         self.times = merged.times;
         Ok(())
     }

@@ -37,7 +37,7 @@ pub struct Quota {
     windows: [Window; Self::MAX_WINDOWS],
     count: usize,
     /// How long the windows need an entry to be kept.
-    reach: Nanos,
+    retention: Nanos,
 }
 
 /// A `const fn` can neither build nor drop an [`Error`], so it names the flaw instead.
@@ -150,8 +150,8 @@ impl Quota {
     }
 
     #[inline]
-    pub(crate) const fn reach(&self) -> Nanos {
-        self.reach
+    pub(crate) const fn retention(&self) -> Nanos {
+        self.retention
     }
 
     const fn checked_new(limit: u64, window: Duration) -> Checked {
@@ -167,7 +167,7 @@ impl Quota {
         let length = window.as_nanos() as Nanos;
         let mut windows = [Window::UNUSED; Self::MAX_WINDOWS];
         windows[0] = Window { limit, length, slot: 0 };
-        Ok(Self { windows, count: 1, reach: length })
+        Ok(Self { windows, count: 1, retention: length })
     }
 
     const fn checked_and(mut self, other: Self) -> Checked {
@@ -178,7 +178,7 @@ impl Quota {
             }
             next += 1;
         }
-        Ok(self.with_reach())
+        Ok(self.with_retention())
     }
 
     const fn insert(&mut self, window: Window) -> bool {
@@ -222,16 +222,16 @@ impl Quota {
             }
             at += 1;
         }
-        Ok(self.with_reach())
+        Ok(self.with_retention())
     }
 
-    const fn with_reach(mut self) -> Self {
-        self.reach = 0;
+    const fn with_retention(mut self) -> Self {
+        self.retention = 0;
         let mut at = 0;
         while at < self.count {
-            let reach = self.windows[at].length + self.windows[at].slot;
-            if reach > self.reach {
-                self.reach = reach;
+            let retention = self.windows[at].length + self.windows[at].slot;
+            if retention > self.retention {
+                self.retention = retention;
             }
             at += 1;
         }

@@ -3,7 +3,7 @@
 use crate::log::{Log, Stamp};
 use crate::quota::Nanos;
 use crate::store::clock::Clock;
-use crate::store::table::{Table, Tenant};
+use crate::store::table::{Expiring, Table};
 use crate::{Decision, Error, Quota};
 
 /// Matches no log, for an admission that there was no room to remember.
@@ -113,7 +113,7 @@ impl Known {
     }
 }
 
-impl Tenant for Known {
+impl Expiring for Known {
     fn heap_bytes(&self) -> usize {
         self.log.heap_bytes()
     }

@@ -10,7 +10,7 @@ use foldhash::quality::RandomState;
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use self::shard::Shard;
-pub(crate) use self::value::Tenant;
+pub(crate) use self::value::Expiring;
 use crate::log::NoRoom;
 use crate::quota::Nanos;
 use crate::telemetry::{self, Throttle};
@@ -28,7 +28,7 @@ const SWEEP_CATCH_UP: usize = 8;
 /// keeps a flood at the cap from spending more than a sliver of its time on sweeps.
 const SWEEP_PAUSE_PER_KEY: Nanos = 50_000;
 
-pub(crate) struct Table<V: Tenant> {
+pub(crate) struct Table<V: Expiring> {
     shards: Box<[Padded<Lock<Shard<V>>>]>,
     /// Not foldhash's `fast` kind: one seed in a hundred makes that pile up consecutive keys.
     hasher: RandomState,
@@ -47,7 +47,7 @@ type Lock<T> = SpinMutex<T, spin::Yield>;
 #[repr(align(64))]
 struct Padded<T>(T);
 
-impl<V: Tenant> Table<V> {
+impl<V: Expiring> Table<V> {
     pub(crate) fn new(max_bytes: usize) -> Self {
         let shards = (max_bytes / BYTES_PER_SHARD).clamp(1, MAX_SHARDS).next_power_of_two();
         Self {
@@ -172,7 +172,7 @@ impl<V: Tenant> Table<V> {
 }
 
 /// A key's place in a [`Table`], locked.
-pub(crate) struct Entry<'a, V: Tenant> {
+pub(crate) struct Entry<'a, V: Expiring> {
     table: &'a Table<V>,
     shard: SpinMutexGuard<'a, Shard<V>>,
     id: u128,
@@ -181,7 +181,7 @@ pub(crate) struct Entry<'a, V: Tenant> {
     pub(crate) now: Nanos,
 }
 
-impl<V: Tenant> Entry<'_, V> {
+impl<V: Expiring> Entry<'_, V> {
     /// A known key's value, for changes that neither allocate nor free.
     #[inline]
     pub(crate) fn known(&mut self) -> Option<&mut V> {
@@ -225,7 +225,7 @@ impl<V: Tenant> Entry<'_, V> {
     }
 }
 
-impl<V: Tenant> Drop for Table<V> {
+impl<V: Expiring> Drop for Table<V> {
     fn drop(&mut self) {
         for index in 0..self.shards.len() {
             self.account(&mut self.lock(index), |shard| *shard = Shard::new());

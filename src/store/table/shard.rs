@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::RandomState;
 
-use super::value::Tenant;
+use super::value::Expiring;
 use crate::quota::Nanos;
 
 /// A hash table with linear probing. Library tables double in size, so they stand up to half empty
@@ -45,7 +45,7 @@ fn slots_for(keys: usize) -> usize {
     (keys * 25).div_ceil(18)
 }
 
-impl<V: Tenant> Shard<V> {
+impl<V: Expiring> Shard<V> {
     pub(super) fn new() -> Self {
         Self {
             slots: Box::default(),

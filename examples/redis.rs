@@ -21,6 +21,10 @@ async fn hello(Extension(decision): Extension<Decision>) -> &'static str {
 async fn main() -> Result<(), tower::BoxError> {
     tracing_subscriber::fmt::init();
     let store = RedisStore::open(env::var("REDIS_URL").unwrap_or("redis://127.0.0.1".into()))?;
+    // The service starts anyway, so that it can be restarted while Redis is away.
+    if let Err(error) = store.verify().await {
+        eprintln!("{error}");
+    }
     let quota = env::var("QUOTA").unwrap_or("5/10s".into()).parse()?;
     let api = Limiter::with_store("api", quota, store);
     let app = Router::new()

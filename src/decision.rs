@@ -1,6 +1,8 @@
 use std::fmt;
 use std::time::Duration;
 
+#[cfg(any(feature = "redis", feature = "metrics"))]
+use crate::ErrorKind;
 use crate::Quota;
 use crate::quota::Nanos;
 
@@ -29,13 +31,15 @@ pub struct Decision {
     pub(crate) window: Nanos,
     pub(crate) remaining: u64,
     pub(crate) wait: Nanos,
-    /// A bit for each window that refused, shortest first, and the two below. One whole word,
-    /// because copying freshly written bytes stalls the processor for a tenth of a decision.
+    /// A bit for each window that refused, shortest first, and the flags below. A `u64`, to
+    /// avoid a store-forwarding stall.
     pub(crate) flags: u64,
 }
 
 const NEVER_FITS: u64 = 1 << Quota::MAX_WINDOWS;
-const LOCAL: u64 = NEVER_FITS << 1;
+const STORE_DOWN: u64 = NEVER_FITS << 1;
+const STORE_BUSY: u64 = NEVER_FITS << 2;
+const LOCAL: u64 = STORE_DOWN | STORE_BUSY;
 
 /// What a store found in one window, before it charged the request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -119,8 +123,19 @@ impl Decision {
     }
 
     #[cfg(feature = "redis")]
-    pub(crate) fn into_local(self) -> Self {
-        Self { flags: self.flags | LOCAL, ..self }
+    pub(crate) fn into_local(self, cause: ErrorKind) -> Self {
+        let cause = if cause == ErrorKind::StoreBusy { STORE_BUSY } else { STORE_DOWN };
+        Self { flags: self.flags | cause, ..self }
+    }
+
+    /// Why this replica decided by itself, if it did.
+    #[cfg(feature = "metrics")]
+    pub(crate) fn local_cause(&self) -> Option<ErrorKind> {
+        match self.flags & LOCAL {
+            0 => None,
+            STORE_BUSY => Some(ErrorKind::StoreBusy),
+            _ => Some(ErrorKind::StoreUnavailable),
+        }
     }
 
     pub(crate) fn never_fits(&self) -> bool {

@@ -1,5 +1,6 @@
 use std::borrow::Cow;
 use std::fmt;
+use std::time::Duration;
 
 /// Why a setting was rejected, or why no decision could be made.
 ///
@@ -33,8 +34,10 @@ pub enum ErrorKind {
     InvalidKey,
     /// [`Limiter::acquire`](crate::Limiter::acquire) was given a cost that can never fit.
     NeverFits,
-    /// The store has no memory left for this key. 503.
+    /// The store's memory cap is too small to hold even this one key. 503.
     StoreFull,
+    /// The store is up, but has more calls waiting than it can answer in time. 503.
+    StoreBusy,
     /// The store did not answer. 503.
     StoreUnavailable,
     /// The store holds something other than a log under this key. 503.
@@ -42,6 +45,9 @@ pub enum ErrorKind {
 }
 
 impl Error {
+    /// When to ask again after a store was busy or away.
+    pub(crate) const RETRY_AFTER: Duration = Duration::from_secs(1);
+
     /// An error for a custom extractor or store to return.
     ///
     /// The message is logged, and for the two key kinds it is shown to the client, so keep key
@@ -54,6 +60,12 @@ impl Error {
     /// The cause.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// The wait to advise, if this error passes by itself.
+    pub(crate) fn retry_after(&self) -> Option<Duration> {
+        matches!(self.kind, ErrorKind::StoreBusy | ErrorKind::StoreUnavailable)
+            .then_some(Self::RETRY_AFTER)
     }
 
     pub(crate) fn config(message: impl Into<Cow<'static, str>>) -> Self {

@@ -62,7 +62,7 @@ pub use quota::Quota;
 pub use store::Store;
 pub use store::memory::MemoryStore;
 #[cfg(feature = "redis")]
-pub use store::redis::{OnFailure, RedisStore};
+pub use store::redis::{Credentials, OnFailure, RedisStore};
 
 /// Makes each Rust snippet of the manual a doctest.
 #[cfg(doctest)]
@@ -77,6 +77,8 @@ mod manual {
     mod responses {}
     #[doc = include_str!("../docs/monitoring.md")]
     mod monitoring {}
+    #[doc = include_str!("../docs/memory.md")]
+    mod memory {}
     #[doc = include_str!("../docs/from-tower-governor.md")]
     mod from_tower_governor {}
     #[cfg(feature = "redis")]

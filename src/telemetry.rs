@@ -12,6 +12,7 @@ pub(crate) use meters::*;
 pub(crate) struct Throttle {
     start: Instant,
     next_millis: AtomicU64,
+    unreported: AtomicU64,
 }
 
 impl Throttle {
@@ -24,11 +25,34 @@ impl Throttle {
         now.as_millis() >= next.into()
             && self.next_millis.compare_exchange(next, later, Relaxed, Relaxed).is_ok()
     }
+
+    /// Takes note of `events`. When a line is due, returns how many there were since the last.
+    pub(crate) fn count(&self, events: u64) -> Option<u64> {
+        self.unreported.fetch_add(events, Relaxed);
+        self.is_due().then(|| self.unreported.swap(0, Relaxed))
+    }
 }
 
 impl Default for Throttle {
     fn default() -> Self {
-        Self { start: Instant::now(), next_millis: AtomicU64::new(0) }
+        Self {
+            start: Instant::now(),
+            next_millis: AtomicU64::new(0),
+            unreported: AtomicU64::new(0),
+        }
+    }
+}
+
+/// Reports the refunds that could not be applied.
+#[derive(Debug, Default)]
+pub(crate) struct LostRefunds(Throttle);
+
+impl LostRefunds {
+    pub(crate) fn report(&self, cause: impl std::fmt::Display) {
+        refund_lost();
+        if let Some(refunds) = self.0.count(1) {
+            tracing::warn!(refunds, "a refund was lost, so its request may stay charged: {cause}");
+        }
     }
 }
 
@@ -38,7 +62,7 @@ mod meters {
 
     use metrics::{Key, Label, Level, Metadata};
 
-    use crate::{Decision, Error, ErrorKind};
+    use crate::{Decision, ErrorKind};
 
     /// One limiter's counters. Their keys are built once, so that counting allocates nothing.
     pub(crate) struct Counters {
@@ -71,21 +95,19 @@ mod meters {
                 (false, true) => &self.would_refuse,
             };
             metrics::with_recorder(|to| to.register_counter(key, &METADATA).increment(1));
-            if decision.is_local() {
-                self.store_error("unavailable");
+            if let Some(cause) = decision.local_cause() {
+                self.error(cause);
             }
         }
 
-        pub(crate) fn error(&self, error: &Error) {
-            self.store_error(match error.kind() {
+        pub(crate) fn error(&self, cause: ErrorKind) {
+            let kind = match cause {
+                ErrorKind::StoreBusy => "busy",
                 ErrorKind::StoreFull => "full",
                 ErrorKind::StoreDamaged => "damaged",
                 ErrorKind::Config => "config",
                 _ => "unavailable",
-            });
-        }
-
-        fn store_error(&self, kind: &'static str) {
+            };
             let labels = vec![self.limiter.clone(), Label::new("kind", kind)];
             metrics::counter!("sliding_window_store_errors_total", labels).increment(1);
         }
@@ -99,6 +121,19 @@ mod meters {
     pub(crate) fn keys_changed(change: isize) {
         static KEYS: AtomicIsize = AtomicIsize::new(0);
         metrics::gauge!("sliding_window_keys").set(add(&KEYS, change));
+    }
+
+    pub(crate) fn keys_evicted(keys: usize) {
+        metrics::counter!("sliding_window_keys_evicted_total").increment(keys as u64);
+    }
+
+    pub(super) fn refund_lost() {
+        metrics::counter!("sliding_window_refunds_lost_total").increment(1);
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn redis_log_lost() {
+        metrics::counter!("sliding_window_redis_logs_lost_total").increment(1);
     }
 
     pub(crate) fn bytes_changed(change: isize) {
@@ -115,7 +150,7 @@ mod meters {
 
 #[cfg(not(feature = "metrics"))]
 mod meters {
-    use crate::{Decision, Error};
+    use crate::{Decision, ErrorKind};
 
     pub(crate) struct Counters;
 
@@ -127,10 +162,17 @@ mod meters {
         #[inline]
         pub(crate) fn decision(&self, _decision: &Decision, _dry_run: bool) {}
 
-        pub(crate) fn error(&self, _error: &Error) {}
+        pub(crate) fn error(&self, _cause: ErrorKind) {}
     }
 
     pub(crate) fn keys_changed(_change: isize) {}
+
+    pub(crate) fn keys_evicted(_keys: usize) {}
+
+    pub(super) fn refund_lost() {}
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn redis_log_lost() {}
 
     pub(crate) fn bytes_changed(_change: isize) {}
 

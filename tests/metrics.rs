@@ -26,7 +26,7 @@ fn lines(snapshotter: &Snapshotter) -> Vec<String> {
 async fn decisions_errors_and_memory_are_reported() {
     let recorder = DebuggingRecorder::new();
     let snapshotter = recorder.snapshotter();
-    let _guard = metrics::set_default_local_recorder(&recorder);
+    recorder.install().unwrap();
 
     let store = MemoryStore::new();
     let limiter = |name| Limiter::with_store(name, quota("1/min"), store.clone());
@@ -53,6 +53,16 @@ async fn decisions_errors_and_memory_are_reported() {
     let next = Limiter::new(quota("1/min"));
     next.check("key").await.unwrap();
     assert!(lines(&snapshotter).contains(&"sliding_window_keys [] 1".into()));
+
+    let small = MemoryStore::new().max_bytes(1_000);
+    let tiny = Limiter::with_store("tiny", quota("99/min"), small.clone());
+    for key in 0..40 {
+        tiny.check(key).await.unwrap();
+    }
+    assert!(
+        lines(&snapshotter)
+            .contains(&format!("sliding_window_keys_evicted_total [] {}", 40 - small.keys_held()))
+    );
 
     #[cfg(feature = "redis")]
     {

@@ -79,3 +79,15 @@ async fn room_that_comes_early_wakes_the_waiter() {
         limiter.set_quota(quota("2/day"));
     });
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_refund_whose_future_is_dropped_is_seen_through_and_wakes_a_waiter() {
+    let limiter = Limiter::with_store("upstream", quota("1/min"), SlowStore::default());
+    let charge = limiter.charge("key", 1).await.unwrap();
+    let refund = async {
+        sleep(secs(1)).await;
+        drop(charge.refund());
+    };
+    let (waited, ()) = tokio::join!(timeout(secs(2), limiter.acquire("key", 1)), refund);
+    assert!(waited.unwrap().unwrap().is_allowed());
+}

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{Response, request, response};
 
-use super::respond::headers::{Headers, Report};
+use super::respond::headers::{Headers, Report, write_retry_after};
 use super::respond::{grpc, problem};
 use super::rules::routes::Routes;
 use crate::store::{Receipt, Reply};
@@ -169,7 +169,7 @@ impl Policy {
             Some(call) => with_cause(call.over_limit(&decision), decision),
             None => self.customize(request, with_cause(problem::over_limit(&report), decision)),
         };
-        report.write_retry_after(response.headers_mut());
+        write_retry_after(decision.retry_after(), response.headers_mut());
         report.write(self.headers, response.headers_mut());
         response
     }
@@ -183,8 +183,8 @@ impl Policy {
     ) -> Verdict {
         let limiter = limiter.name();
         match error.kind() {
-            // The client's mistake, or one that the store has logged itself.
-            ErrorKind::MissingKey | ErrorKind::InvalidKey | ErrorKind::StoreFull => {
+            // The client's mistake.
+            ErrorKind::MissingKey | ErrorKind::InvalidKey => {
                 tracing::debug!(limiter, "cannot decide: {error}");
             }
             _ if self.error_lines.is_due() => tracing::error!(limiter, "cannot decide: {error}"),
@@ -193,10 +193,13 @@ impl Policy {
         if self.dry_run {
             return Verdict::Pass(None);
         }
-        Verdict::Refuse(match grpc::Call::of(request) {
+        let wait = error.retry_after();
+        let mut response = match grpc::Call::of(request) {
             Some(call) => with_cause(call.failed(&error), error),
             None => self.customize(request, with_cause(problem::failed(&error), error)),
-        })
+        };
+        write_retry_after(wait, response.headers_mut());
+        Verdict::Refuse(response)
     }
 
     fn customize(&self, request: &request::Parts, response: Response<Bytes>) -> Response<Bytes> {
@@ -224,11 +227,8 @@ impl Admission {
 
     /// Takes note of how a refund went. One that failed leaves the request charged.
     pub(super) fn refunded(&mut self, result: Result<(), Error>) {
-        match result {
-            Ok(()) => self.decision.remaining += self.check.cost,
-            Err(error) => {
-                tracing::debug!(limiter = self.check.limiter.name(), "no refund: {error}")
-            }
+        if result.is_ok() {
+            self.decision.remaining += self.check.cost;
         }
     }
 

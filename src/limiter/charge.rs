@@ -1,5 +1,5 @@
 use super::Limiter;
-use crate::store::Receipt;
+use crate::store::{Receipt, Reply};
 use crate::{Decision, Error, Key};
 
 /// A check that can be taken back, from [`Limiter::charge`]. Dropping it leaves it charged.
@@ -49,10 +49,16 @@ impl Charge {
 
     /// Removes this admission from the log. It removes nothing if the request was refused, if the
     /// entry has expired, or if the key was reset since.
-    pub async fn refund(self) -> Result<(), Error> {
-        if !self.decision.is_allowed() {
-            return Ok(());
-        }
-        self.limiter.give_back(self.key, self.receipt, self.cost).await
+    ///
+    /// The refund starts with this call, and goes on if the future is dropped. While Redis is away
+    /// it returns `Ok` at once, and is applied when Redis is back.
+    pub fn refund(self) -> impl Future<Output = Result<(), Error>> + Send {
+        let Self { limiter, key, cost, decision, receipt } = self;
+        let reply = if decision.is_allowed() {
+            limiter.give_back(key, receipt, cost)
+        } else {
+            Reply::Ready(Ok(()))
+        };
+        async { reply.await }
     }
 }

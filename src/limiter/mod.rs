@@ -1,4 +1,5 @@
 mod charge;
+mod detach;
 mod waiting;
 
 use std::fmt;
@@ -7,10 +8,11 @@ use std::sync::{Arc, OnceLock};
 use arc_swap::ArcSwap;
 
 pub use self::charge::Charge;
+use self::detach::finish_even_if_dropped;
 use self::waiting::Waiters;
 use crate::error::or_panic;
 use crate::store::{LogId, Name, Receipt, Reply};
-use crate::telemetry::Counters;
+use crate::telemetry::{Counters, LostRefunds};
 use crate::{Decision, Error, Key, MemoryStore, Quota, Store, Usage};
 
 /// Names go into every response's headers.
@@ -45,6 +47,7 @@ struct Shared {
     later_quota: OnceLock<ArcSwap<Quota>>,
     store: Arc<dyn Store>,
     counters: Counters,
+    lost_refunds: LostRefunds,
     waiters: Waiters,
 }
 
@@ -95,6 +98,7 @@ impl Limiter {
             later_quota: OnceLock::new(),
             store,
             counters: Counters::new(name),
+            lost_refunds: LostRefunds::default(),
             waiters: Waiters::default(),
         }))
     }
@@ -147,19 +151,20 @@ impl Limiter {
     /// What `key` has used. Looking charges nothing.
     pub async fn usage(&self, key: impl Into<Key>) -> Result<Usage, Error> {
         let reply = self.0.store.usage(self.log(key.into()), &self.quota());
-        reply.await.inspect_err(|error| self.0.counters.error(error))
+        reply.await.inspect_err(|error| self.0.counters.error(error.kind()))
     }
 
     /// Forgets what `key` has used.
     pub async fn reset(&self, key: impl Into<Key>) -> Result<(), Error> {
         let key = key.into();
-        let reply = self.0.store.reset(self.log(key));
+        let reply =
+            self.0.store.reset(LogId { retention: self.quota().retention(), ..self.log(key) });
         self.freed(key, reply.await)
     }
 
     #[inline]
     fn log(&self, key: Key) -> LogId<'_> {
-        LogId { name: &self.0.name, key }
+        LogId { name: &self.0.name, key, retention: 0 }
     }
 
     /// Puts a check to the store. The caller passes the answer to [`Self::observe`].
@@ -180,23 +185,29 @@ impl Limiter {
     pub(crate) fn observe(&self, answer: &Result<(Decision, Receipt), Error>, dry_run: bool) {
         match answer {
             Ok((decision, _)) => self.0.counters.decision(decision, dry_run),
-            Err(error) => self.0.counters.error(error),
+            Err(error) => self.0.counters.error(error.kind()),
         }
     }
 
+    /// Starts a refund, which goes on even if the reply is dropped.
     pub(crate) fn give_back(&self, key: Key, receipt: Receipt, cost: u64) -> Reply<()> {
         match self.0.store.refund(self.log(key), receipt, cost) {
-            Reply::Ready(result) => Reply::Ready(self.freed(key, result)),
+            Reply::Ready(result) => Reply::Ready(self.refunded(key, result)),
             Reply::Later(result) => {
                 let limiter = self.clone();
-                Reply::later(async move { limiter.freed(key, result.await) })
+                let refund = Box::pin(async move { limiter.refunded(key, result.await) });
+                Reply::later(finish_even_if_dropped(refund, drop))
             }
         }
     }
 
+    fn refunded(&self, key: Key, result: Result<(), Error>) -> Result<(), Error> {
+        self.freed(key, result.inspect_err(|error| self.0.lost_refunds.report(error)))
+    }
+
     fn freed(&self, key: Key, result: Result<(), Error>) -> Result<(), Error> {
         self.0.waiters.wake(key);
-        result.inspect_err(|error| self.0.counters.error(error))
+        result.inspect_err(|error| self.0.counters.error(error.kind()))
     }
 }
 

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tokio::runtime::Handle;
 use tokio::sync::{Mutex as Turn, Notify};
 
 use super::Limiter;
-use crate::store::{Pending, Receipt, Reply};
+use super::detach::finish_even_if_dropped;
+use crate::store::{Receipt, Reply};
 use crate::{Decision, Error, ErrorKind, Key};
 
 impl Limiter {
@@ -33,6 +33,7 @@ impl Limiter {
     /// # Errors
     ///
     /// [`ErrorKind::NeverFits`] if the cost is above a limit, or whatever the store fails with.
+    /// A store that is only busy is waited for.
     pub async fn acquire(&self, key: impl Into<Key>, cost: u64) -> Result<Decision, Error> {
         let key = key.into();
         let never_fits = || {
@@ -50,7 +51,7 @@ impl Limiter {
             let answer = match self.ask_now(key, cost) {
                 Reply::Ready(answer) => answer,
                 Reply::Later(answer) => {
-                    InFlight { limiter: self, key, cost, answer: Some(answer) }.finish().await
+                    finish_even_if_dropped(answer, self.take_back(key, cost)).await
                 }
             };
             if let Ok((refusal, _)) = &answer
@@ -61,7 +62,22 @@ impl Limiter {
                 continue;
             }
             self.observe(&answer, false);
-            return answer.map(|(decision, _)| decision);
+            match answer {
+                Err(error) if error.kind() == ErrorKind::StoreBusy => {
+                    tokio::time::sleep(Error::RETRY_AFTER).await;
+                }
+                answer => return answer.map(|(decision, _)| decision),
+            }
+        }
+    }
+
+    /// Refunds a check that a remote store admitted after its waiter had left.
+    fn take_back(&self, key: Key, cost: u64) -> impl FnOnce((Decision, Receipt)) + use<> {
+        let limiter = self.clone();
+        move |(decision, receipt)| {
+            if decision.is_allowed() {
+                drop(limiter.give_back(key, receipt, cost));
+            }
         }
     }
 }
@@ -117,39 +133,5 @@ impl Drop for Place<'_> {
             Some((_, waiting)) if *waiting > 1 => *waiting -= 1,
             _ => drop(lines.remove(&self.key)),
         }
-    }
-}
-
-/// A check that a remote store may already have charged. If it is dropped, a task sees it through
-/// and refunds it.
-struct InFlight<'a> {
-    limiter: &'a Limiter,
-    key: Key,
-    cost: u64,
-    answer: Option<Pending<(Decision, Receipt)>>,
-}
-
-impl InFlight<'_> {
-    async fn finish(mut self) -> Result<(Decision, Receipt), Error> {
-        let answer = self.answer.as_mut().expect("set when it was made").await;
-        self.answer = None;
-        answer
-    }
-}
-
-impl Drop for InFlight<'_> {
-    fn drop(&mut self) {
-        let (Some(answer), Ok(runtime)) = (self.answer.take(), Handle::try_current()) else {
-            return;
-        };
-        let (limiter, key, cost) = (self.limiter.clone(), self.key, self.cost);
-        runtime.spawn(async move {
-            match answer.await? {
-                (decision, receipt) if decision.is_allowed() => {
-                    limiter.give_back(key, receipt, cost).await
-                }
-                _ => Ok(()),
-            }
-        });
     }
 }

@@ -192,15 +192,17 @@ fn grow(
     expected_len: u64,
     may_grow: &dyn Fn(usize) -> bool,
 ) -> Result<usize, NoRoom> {
-    // The first allocation fills one cache line.
-    let mut capacity = (2 * ring.len()).clamp(9, Ring::MAX_CAPACITY);
-    if expected_len > ring.len() as u64 {
-        capacity = expected_len.min(capacity as u64) as usize;
-    }
-    let bytes = (capacity - ring.len()) * size_of::<u64>();
-    if bytes == 0 || !may_grow(bytes) {
-        return Err(NoRoom);
-    }
+    let len = ring.len();
+    let most = if expected_len > len as u64 {
+        expected_len.min(Ring::MAX_CAPACITY as u64) as usize
+    } else {
+        Ring::MAX_CAPACITY
+    };
+    let bytes = |capacity: usize| (capacity - len) * size_of::<u64>();
+    // The first allocation fills one cache line. Near the cap, doubling would evict too many others.
+    let capacities = [2 * len, len + len / 4].map(|capacity| capacity.max(9).min(most));
+    let fits = |&capacity: &usize| capacity > len && may_grow(bytes(capacity));
+    let capacity = capacities.into_iter().find(fits).ok_or(NoRoom)?;
     ring.resize(capacity);
-    Ok(bytes)
+    Ok(bytes(capacity))
 }

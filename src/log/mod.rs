@@ -3,10 +3,13 @@
 //! The Lua in `store/redis/script` follows this step for step, and the model test holds both to it.
 
 mod entries;
+mod inherited;
 mod ring;
 mod slots;
 
 use self::entries::{Costs, search};
+use self::inherited::Inherited;
+pub(crate) use self::inherited::{Estimate, Summary, Weight};
 use self::ring::Ring;
 use crate::decision::Tally;
 use crate::quota::{Nanos, Window};
@@ -21,7 +24,7 @@ pub(crate) struct Log {
     extras: Option<Box<Extras>>,
 }
 
-/// What a log needs only with costs, counter mode, a reset or a change of quota.
+/// What a log needs only with costs, counter mode, a reset, a change of quota or an eviction.
 #[derive(Default)]
 struct Extras {
     costs: Costs,
@@ -30,6 +33,7 @@ struct Extras {
     /// Counts resets, to tell apart admissions on either side of one within a tick of the clock.
     generation: u64,
     shorter: Option<Shorter>,
+    inherited: Option<Box<Inherited>>,
 }
 
 /// A run of checks that all needed less history than the log keeps.
@@ -50,8 +54,8 @@ pub(crate) struct Stamp {
 }
 
 impl Log {
-    /// The usual case, and the whole rule in small: one exact window, in which each entry costs 1.
-    /// It allocates nothing, and leaves any other case to [`Self::check`].
+    /// Fast path: one exact window, every cost 1. It allocates nothing, and leaves any other case
+    /// to [`Self::check`].
     #[inline]
     pub(crate) fn check_plain(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Option<Decision> {
         let ([window], 1, None) = (quota.windows(), cost, &self.extras) else { return None };
@@ -94,7 +98,7 @@ impl Log {
     }
 
     #[inline]
-    fn tally(&self, window: &Window, cost: u64, now: Nanos) -> Tally {
+    pub(crate) fn tally(&self, window: &Window, cost: u64, now: Nanos) -> Tally {
         let first = self.first_from(window.counts_from(now));
         let used = self.units_from(first);
         // The entry whose expiry makes room, which is simply the oldest if there is room already.
@@ -104,7 +108,8 @@ impl Log {
             search(first, self.len(), |index| window.fits(self.units_from(index + 1), cost))
         };
         let time = if awaited < self.len() { self.times.get(awaited) } else { now };
-        Tally { used, wait_nanos: window.expiry(time) - now }
+        let own = Tally { used, wait_nanos: window.expiry(time) - now };
+        if self.extras.is_some() { self.with_inherited(own, window, cost, now) } else { own }
     }
 
     /// Adds an admission, whether or not it fits. [`Self::age`] comes first.
@@ -146,12 +151,12 @@ impl Log {
         }
     }
 
-    /// A longer retention takes hold at once. A shorter one does so when the longer has gone unused
-    /// for its own length: sooner would let a client shed its history by switching plans, and
-    /// never would let one old check hold a busy key's memory for good.
+    /// Retention grows at once. It shrinks only after a full old window, so that switching plans
+    /// cannot erase history.
     fn keep_for(&mut self, retention: Nanos, now: Nanos) {
         let fresh = Shorter { since: now, retention };
-        if retention >= self.retention || self.len() == 0 {
+        let is_empty = self.len() == 0 && self.inherited_from(self.kept_from(now)).next().is_none();
+        if retention >= self.retention || is_empty {
             self.retention = retention;
             if let Some(extras) = &mut self.extras {
                 extras.shorter = None;
@@ -173,7 +178,9 @@ impl Log {
 
     pub(crate) fn usage(&self, quota: &Quota, now: Nanos) -> Usage {
         let from = |window: &Window| window.counts_from(now).max(self.kept_from(now));
-        let counts = quota.windows().iter().map(|w| self.units_from(self.first_from(from(w))));
+        let counts = quota.windows().iter().map(from).map(|from| {
+            self.units_from(self.first_from(from)).saturating_add(self.inherited_units(from))
+        });
         Usage::from_counts(quota, counts)
     }
 
@@ -203,30 +210,37 @@ impl Log {
         taken
     }
 
-    pub(crate) fn reset(&mut self, now: Nanos) {
+    /// Empties the log, and forgives what the shared counters hold for its key.
+    pub(crate) fn reset(&mut self, estimate: Option<Estimate>, now: Nanos) {
         let generation = self.stamp(now).generation + 1;
         *self = Self::default();
-        self.extras_mut(now).generation = generation;
+        let extras = self.extras_mut(now);
+        extras.generation = generation;
+        extras.inherited = estimate.map(|estimate| Box::new(Inherited::forgiven(estimate, now)));
     }
 
     #[inline]
     pub(crate) fn heap_bytes(&self) -> usize {
-        let extras = |extras: &Extras| size_of::<Extras>() + extras.costs.before.heap_bytes();
+        let extras = |extras: &Extras| {
+            let inherited = extras.inherited.as_deref().map_or(0, size_of_val);
+            size_of::<Extras>() + extras.costs.before.heap_bytes() + inherited
+        };
         self.times.heap_bytes() + self.extras.as_deref().map_or(0, extras)
     }
 
     /// Drops what has expired. Returns when more will, or `None` if nothing is left to keep.
     pub(crate) fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
         self.expire(now);
-        if self.len() == 0 {
-            // The generation matters until the clock has moved on from the reset.
-            let just_reset = |extras: &Extras| extras.generation > 0 && extras.holds_from >= now;
-            return self.extras.as_deref().is_some_and(just_reset).then_some(now + 1);
-        }
+        let inherited_until = self.tidy_inherited(now);
         self.times.shrink();
         if let Some(extras) = &mut self.extras {
             extras.costs.before.shrink();
         }
-        Some(self.times.get(0) + self.retention)
+        if self.len() > 0 {
+            return Some(self.times.get(0) + self.retention);
+        }
+        // The generation matters until the clock has moved on from the reset.
+        let just_reset = |extras: &Extras| extras.generation > 0 && extras.holds_from >= now;
+        inherited_until.or(self.extras.as_deref().is_some_and(just_reset).then_some(now + 1))
     }
 }

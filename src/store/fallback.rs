@@ -1,32 +1,60 @@
-//! What this replica knows by itself, kept up while Redis answers and used when it does not.
+//! What this replica knows by itself: its own admissions, and the refusals that it has seen.
+//!
+//! It is kept up while Redis answers. It decides alone when Redis does not, and has a say beside
+//! Redis for a key whose log Redis has lost.
 
-use crate::log::{Log, Stamp};
-use crate::quota::Nanos;
-use crate::store::clock::Clock;
-use crate::store::table::{Expiring, Table};
+use super::clock::Clock;
+use super::id::LocalId;
+use super::table::{Expiring, Table};
+use crate::decision::Tally;
+use crate::log::{Estimate, Log, NoRoom, Stamp, Summary, Weight};
+use crate::quota::{Nanos, Window};
 use crate::{Decision, Error, Quota};
 
-/// Matches no log, for an admission that there was no room to remember.
-const NOT_RECORDED: Stamp = Stamp { time: 0, generation: u64::MAX };
+/// Matches no log, for a check that left no entry here.
+pub(super) const NOT_RECORDED: Stamp = Stamp { time: 0, generation: u64::MAX };
+
+/// A time on Redis's clock.
+type Micros = u64;
 
 pub(super) struct Fallback {
     table: Table<Known>,
     clock: Clock,
 }
 
+/// Which log an answer from Redis was about, and when.
+#[derive(Clone, Copy)]
+pub(super) struct Sighting {
+    pub(super) time: Micros,
+    /// Differs each time that a key's log starts afresh.
+    pub(super) generation: u64,
+    /// Whether it was a reset that started this log.
+    pub(super) follows_reset: bool,
+}
+
 #[derive(Default)]
 struct Known {
     /// This replica's own admissions.
     log: Log,
-    refusal: Option<Refusal>,
+    refusal: Refusal,
+    /// Of the latest sighting, or 0 before the first.
+    generation: u64,
+    seen: Micros,
+    /// Until then, Redis should hold something that this replica has seen.
+    expected_until: Micros,
+    /// Until then, Redis's log is known to be incomplete.
+    incomplete_until: Micros,
 }
 
-/// Redis's last refusal, which also accounts for the other replicas' admissions.
+/// What Redis's last refusal showed, which includes the other replicas' admissions. It is kept as a
+/// count, so that a changed quota judges it afresh.
+#[derive(Default)]
 struct Refusal {
-    decision: Decision,
+    window: Nanos,
+    used: u64,
     until: Nanos,
-    /// Replies can be handled out of order, and only Redis's clock tells which came last.
-    redis_time: u64,
+    /// Answers can be handled out of order, and only Redis's clock tells which came last.
+    seen: Micros,
 }
 
 impl Fallback {
@@ -34,81 +62,181 @@ impl Fallback {
         Self { table: Table::new(max_bytes), clock }
     }
 
-    /// Takes note of a decision that Redis made.
-    pub(super) fn learn(
-        &self,
-        id: u128,
-        (quota, cost): (&Quota, u64),
-        decision: Decision,
-        redis_time: u64,
-    ) -> Stamp {
-        let learned = self.table.entry(id, self.clock.now()).update(|known, now| {
-            known.log.age(quota, now);
-            if !decision.is_allowed() {
-                if !decision.never_fits() {
-                    known.refusal =
-                        Some(Refusal { decision, until: now + decision.wait, redis_time });
-                }
-                return Ok(NOT_RECORDED);
-            }
-            if known.refusal.as_ref().is_some_and(|refusal| refusal.redis_time < redis_time) {
-                known.spend(cost);
-            }
-            known.log.record(quota, cost, now, &|bytes| self.table.may_grow(bytes))?;
-            Ok(known.log.stamp(now))
-        });
-        learned.unwrap_or(NOT_RECORDED)
+    fn visit<R>(&self, id: LocalId, visit: impl FnOnce(&mut Known, Nanos) -> R) -> R {
+        self.table.entry(id, self.clock.now()).visit(visit)
     }
 
+    /// Whether this sighting is the first sign that Redis's log has gone early, with no reset.
+    pub(super) fn notices_loss(&self, id: LocalId, sighting: Sighting) -> bool {
+        let mut entry = self.table.entry(id, self.clock.now());
+        entry.known().is_some_and(|known| {
+            known.is_new_log(sighting)
+                && !sighting.follows_reset
+                && (known.incomplete_until..known.expected_until).contains(&sighting.time)
+        })
+    }
+
+    /// Has what this replica knows count beside Redis's answers, until what was lost has expired.
+    pub(super) fn cover_loss(&self, id: LocalId) {
+        self.visit(id, |known, _| known.incomplete_until = known.expected_until);
+    }
+
+    /// Takes note of Redis's answer to a check. The decision is Redis's, unless its log is incomplete.
+    pub(super) fn confirm(
+        &self,
+        id: LocalId,
+        (quota, cost): (&Quota, u64),
+        tallies: impl Iterator<Item = Tally> + Clone,
+        sighting: Sighting,
+    ) -> Result<(Decision, Stamp), Error> {
+        self.table.entry(id, self.clock.now()).update(|known, now| {
+            let is_complete = known.observe(sighting, now);
+            known.log.age(quota, now);
+            let both = quota.windows().iter().zip(tallies.clone()).map(|(window, shared)| {
+                if is_complete {
+                    shared
+                } else {
+                    stricter(window, cost, shared, known.tally(window, cost, now))
+                }
+            });
+            let decision = Decision::from_tallies(quota, cost, both);
+
+            let mut lasts = 0;
+            if decision.is_allowed() && cost > 0 {
+                self.record(known, quota, cost, now)?;
+                if known.refusal.seen < sighting.time {
+                    known.refusal.admitted(quota, cost, now);
+                }
+                lasts = quota.longest().length;
+            } else if decision.retry_after().is_some() {
+                known.refusal = Refusal::new(&decision, now, sighting.time);
+                lasts = decision.wait;
+            }
+            known.expected_until = known.expected_until.max(sighting.time + lasts / 1_000);
+            Ok((decision, known.log.stamp(now)))
+        })
+    }
+
+    /// Redis's counts for each window, raised to this replica's if Redis's log is incomplete.
+    pub(super) fn confirm_usage(
+        &self,
+        id: LocalId,
+        quota: &Quota,
+        counts: &mut [u64],
+        sighting: Sighting,
+    ) {
+        self.visit(id, |known, now| {
+            if !known.observe(sighting, now) {
+                for (count, window) in counts.iter_mut().zip(quota.windows()) {
+                    *count = known.tally(window, 0, now).used.max(*count);
+                }
+            }
+        });
+    }
+
+    /// Decides without Redis.
     pub(super) fn check(
         &self,
-        id: u128,
+        id: LocalId,
         quota: &Quota,
         cost: u64,
     ) -> Result<(Decision, Stamp), Error> {
-        let can_fit = quota.can_fit(cost);
         self.table.entry(id, self.clock.now()).update(|known, now| {
-            known.refusal.take_if(|refusal| refusal.until <= now);
-            let room =
-                known.refusal.as_ref().map_or(u64::MAX, |refusal| refusal.decision.remaining);
-            if let Some(refusal) = known.refusal.as_ref().filter(|_| can_fit && cost > room) {
-                let decision = Decision { wait: refusal.until - now, ..refusal.decision };
-                return Ok((decision, NOT_RECORDED));
-            }
-            let mut decision =
-                known.log.check(quota, cost, now, &|bytes| self.table.may_grow(bytes))?;
+            known.log.age(quota, now);
+            let tallies = quota.windows().iter().map(|window| known.tally(window, cost, now));
+            let decision = Decision::from_tallies(quota, cost, tallies);
             if decision.is_allowed() {
-                known.spend(cost);
-                decision.remaining = decision.remaining.min(room - cost);
+                self.record(known, quota, cost, now)?;
+                known.refusal.admitted(quota, cost, now);
             }
             Ok((decision, known.log.stamp(now)))
         })
     }
 
-    pub(super) fn refund(&self, id: u128, stamp: Stamp, cost: u64) {
-        self.table.entry(id, self.clock.now()).visit(|known, now| {
+    fn record(
+        &self,
+        known: &mut Known,
+        quota: &Quota,
+        cost: u64,
+        now: Nanos,
+    ) -> Result<(), NoRoom> {
+        known.log.record(quota, cost, now, &|bytes| self.table.may_grow(bytes))
+    }
+
+    pub(super) fn refund(&self, id: LocalId, stamp: Stamp, cost: u64) {
+        self.visit(id, |known, now| {
             let refunded = known.log.refund(stamp, cost, now);
-            if let Some(refusal) = &mut known.refusal {
-                refusal.decision.remaining += refunded;
-            }
+            known.refusal.used = known.refusal.used.saturating_sub(refunded);
         });
     }
 
-    pub(super) fn reset(&self, id: u128) {
-        self.table.entry(id, self.clock.now()).visit(|known, now| {
-            known.log.reset(now);
-            known.refusal = None;
-        });
+    pub(super) fn reset(&self, id: LocalId) -> Result<(), Error> {
+        self.table.entry(id, self.clock.now()).reset(Known::reset)
     }
 }
 
 impl Known {
-    /// Counts an admission against the room that the last refusal left. One that Redis fitted in
-    /// beyond that room shows the refusal to be out of date.
-    fn spend(&mut self, cost: u64) {
-        self.refusal.take_if(|refusal| cost > refusal.decision.remaining);
-        if let Some(refusal) = &mut self.refusal {
-            refusal.decision.remaining -= cost;
+    fn is_new_log(&self, sighting: Sighting) -> bool {
+        self.generation != 0 && self.generation != sighting.generation && self.seen <= sighting.time
+    }
+
+    /// Follows Redis from one log to the next. Returns whether its log has all that is known here.
+    fn observe(&mut self, sighting: Sighting, now: Nanos) -> bool {
+        if self.is_new_log(sighting) {
+            if sighting.follows_reset {
+                self.reset(None, now);
+            } else if sighting.time < self.incomplete_until {
+                self.incomplete_until = self.expected_until;
+            }
+        }
+        if self.seen <= sighting.time {
+            (self.generation, self.seen) = (sighting.generation, sighting.time);
+        }
+        self.incomplete_until <= sighting.time
+    }
+
+    fn tally(&self, window: &Window, cost: u64, now: Nanos) -> Tally {
+        let own = self.log.tally(window, cost, now);
+        let Refusal { used, until, .. } = self.refusal;
+        if now < until && self.refusal.counts_in(window) {
+            stricter(window, cost, own, Tally { used, wait_nanos: until - now })
+        } else {
+            own
+        }
+    }
+
+    fn reset(&mut self, estimate: Option<Estimate>, now: Nanos) {
+        self.log.reset(estimate, now);
+        *self = Self { log: std::mem::take(&mut self.log), ..Self::default() };
+    }
+}
+
+/// Joins two counts of one window, each of which may miss what the other has.
+fn stricter(window: &Window, cost: u64, a: Tally, b: Tally) -> Tally {
+    let severity = |tally: &Tally| {
+        if window.fits(tally.used, cost) { (false, tally.used) } else { (true, tally.wait_nanos) }
+    };
+    Tally { used: a.used.max(b.used), ..std::cmp::max_by_key(a, b, severity) }
+}
+
+impl Refusal {
+    fn new(decision: &Decision, now: Nanos, seen: Micros) -> Self {
+        let used = decision.limit.saturating_sub(decision.remaining);
+        Self { window: decision.window, used, until: now + decision.wait, seen }
+    }
+
+    /// What filled one window is in every longer one too, but says nothing of a shorter.
+    fn counts_in(&self, window: &Window) -> bool {
+        window.length >= self.window
+    }
+
+    /// An admission that did not fit in the room that was left shows the refusal to be out of date.
+    fn admitted(&mut self, quota: &Quota, cost: u64, now: Nanos) {
+        let fits = |window: &Window| !self.counts_in(window) || window.fits(self.used, cost);
+        if now < self.until && quota.windows().iter().all(fits) {
+            self.used = self.used.saturating_add(cost);
+        } else {
+            *self = Self::default();
         }
     }
 }
@@ -119,8 +247,26 @@ impl Expiring for Known {
     }
 
     fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
-        self.refusal.take_if(|refusal| refusal.until <= now);
-        let refused_until = self.refusal.as_ref().map(|refusal| refusal.until);
+        if self.refusal.until <= now {
+            self.refusal = Refusal::default();
+        }
+        let refused_until = Some(self.refusal.until).filter(|&until| until > 0);
         self.log.tidy(now).into_iter().chain(refused_until).min()
+    }
+
+    fn weight(&self) -> Weight {
+        let own = self.log.weight();
+        Weight { units: own.units.max(self.refusal.used), ..own }
+    }
+
+    fn summary(&self) -> Summary {
+        let (own, Refusal { window, used, until, .. }) = (self.log.summary(), &self.refusal);
+        let retention = own.retention.max(*window);
+        let latest = own.latest.max(until.saturating_sub(retention));
+        Summary { units: own.units.max(*used), latest, retention }
+    }
+
+    fn inherit(&mut self, estimate: Estimate, now: Nanos) {
+        self.log.inherit(estimate, now);
     }
 }

@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 use sha2::{Digest, Sha256};
 
 use crate::Key;
+use crate::quota::Nanos;
 
 /// A limiter's name.
 #[derive(Clone)]
@@ -32,7 +33,21 @@ impl Name {
 pub struct LogId<'a> {
     pub(crate) name: &'a Name,
     pub(crate) key: Key,
+    /// For a reset: how long the limiter's own quota keeps history, and so how long another replica
+    /// may remember this key. Otherwise 0.
+    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
+    pub(crate) retention: Nanos,
 }
+
+/// Names a log within this process.
+#[derive(Clone, Copy)]
+pub(super) struct LocalId {
+    pub(super) bits: u128,
+    pub(super) limiter: LimiterTag,
+}
+
+/// Groups keys by limiter at the memory cap. Two limiters with one tag only share counters.
+pub(super) type LimiterTag = u16;
 
 impl<'a> LogId<'a> {
     /// The limiter's name, in printable ASCII.
@@ -55,8 +70,8 @@ impl<'a> LogId<'a> {
     /// Within one limiter it compares keys by value. To meet another limiter's key, a client
     /// would have to guess the difference between two secret masks.
     #[inline]
-    pub(super) fn in_process(&self) -> u128 {
-        self.key.0 ^ self.name.mask
+    pub(super) fn in_process(&self) -> LocalId {
+        LocalId { bits: self.key.0 ^ self.name.mask, limiter: self.name.mask as LimiterTag }
     }
 }
 

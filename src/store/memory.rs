@@ -38,9 +38,9 @@ impl MemoryStore {
 
     /// An empty store like this one, with another memory cap.
     ///
-    /// At the cap, new keys fail with [`ErrorKind::StoreFull`](crate::ErrorKind::StoreFull) and no
-    /// live log is evicted. Known keys may grow until the store is a fifth past the cap; beyond
-    /// that, an admission that needs more memory fails in the same way.
+    /// At the cap, the lightest keys move to counters that they share, which take up to a fifth
+    /// more. Those keys, and new ones, may then be counted too high, but never too low. Heavy keys
+    /// stay exact for as long as they fit.
     #[must_use]
     pub fn max_bytes(self, max_bytes: usize) -> Self {
         Self { table: Arc::new(Table::new(max_bytes)), ..self }
@@ -67,7 +67,7 @@ impl MemoryStore {
         self.table.len()
     }
 
-    /// The heap memory that counts against the cap.
+    /// The heap memory in use, with the counters that keys share at the cap.
     pub fn bytes_held(&self) -> usize {
         self.table.bytes()
     }
@@ -131,8 +131,7 @@ impl Store for MemoryStore {
     }
 
     fn reset(&self, id: LogId<'_>) -> Reply<()> {
-        self.entry(id).visit(Log::reset);
-        Reply::Ready(Ok(()))
+        Reply::Ready(self.entry(id).reset(Log::reset))
     }
 }
 

@@ -4,16 +4,31 @@ use futures_util::future::join_all;
 use tower_sliding_window::RedisStore;
 use tower_sliding_window::store::conformance;
 
+use crate::hosted::assert_exact;
 use crate::load::Load;
 use crate::servers::{Server, eventually, free_port, limiter, strict};
 
+pub fn cluster_config() -> String {
+    format!("cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 2000", free_port())
+}
+
+pub async fn take_every_slot(node: &Server) {
+    node.run("CLUSTER ADDSLOTSRANGE 0 16383");
+    eventually("the node is up", async || node.says("CLUSTER INFO", "cluster_state:ok")).await;
+}
+
+pub async fn one_node_cluster() -> Server {
+    let node = Server::start(&cluster_config()).await;
+    take_every_slot(&node).await;
+    node
+}
+
 /// Three primaries, and then a replica of the first.
-async fn cluster() -> Vec<Server> {
+pub async fn cluster(config: &str) -> Vec<Server> {
     let mut nodes: Vec<Server> = Vec::new();
     for slots in ["0 5460", "5461 10922", "10923 16383", ""] {
-        let bus = free_port();
-        let config = format!("cluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 2000");
-        let node = Server::start(&config).await;
+        let node = Server::start(&format!("{}\n{config}", cluster_config())).await;
+        let (_, bus): (String, u16) = node.query("CONFIG GET cluster-port");
         if !slots.is_empty() {
             node.run(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
         }
@@ -40,7 +55,7 @@ fn id(node: &Server) -> String {
 
 #[tokio::test]
 async fn conforms_and_spreads_its_keys() {
-    let nodes = cluster().await;
+    let nodes = cluster("").await;
     // A plain URL of any node will do, even a replica's.
     conformance::run(|clock| strict(&nodes[3].url()).clock(clock)).await;
 
@@ -57,20 +72,41 @@ async fn conforms_and_spreads_its_keys() {
     assert!(nodes[..3].iter().all(|node| node.query::<Vec<String>>("KEYS *:test:*").len() > 40));
 }
 
+#[tokio::test]
+async fn nodes_that_do_not_know_their_own_names_are_reached_at_the_urls_host() {
+    let nodes = cluster("cluster-preferred-endpoint-type hostname").await;
+    assert!(format!("{:?}", nodes[0].query::<redis::Value>("CLUSTER SLOTS")).contains("\"?\""));
+    let store = strict(&nodes[0].url());
+    assert_exact(store.clone()).await;
+    store.verify().await.unwrap();
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn failover_under_load() {
-    let mut nodes = cluster().await;
+    let mut nodes = cluster("").await;
     // The only node that the URL names is the one that dies.
     let load = Load::start(|| RedisStore::open(nodes[0].url()).unwrap()).await;
+    // The hash tag puts this key on that node.
+    let tagged = limiter("9/hour", strict(&nodes[1].url()).prefix("{b}"));
+    let charge = tagged.charge("key", 5).await.unwrap();
+    eventually("its replica has it", async || {
+        nodes[3].keys().iter().any(|key| key.starts_with("{b}"))
+    })
+    .await;
     nodes[0].kill();
     load.until_local().await;
+    charge.refund().await.unwrap();
     load.finish(2).await;
+    eventually("the refund finds the new primary", async || {
+        tagged.usage("key").await.is_ok_and(|usage| usage.used() == 0)
+    })
+    .await;
     assert!(nodes[3].says("INFO replication", "role:master"));
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn slot_migration_under_load_stays_exact() {
-    let nodes = cluster().await;
+    let nodes = cluster("").await;
     // The hash tag puts every key in one slot, so that batches hold moved and unmoved keys.
     let slot: u16 = nodes[0].query("CLUSTER KEYSLOT {a}");
     let (from, to) = (&nodes[2], &nodes[1]);

@@ -1,9 +1,9 @@
-//! URLs, logins, sockets and TLS.
+//! Logins, sockets and runtimes.
 
 use futures_util::future::join_all;
 use tower_sliding_window::{ErrorKind, RedisStore, SlidingWindowLayer, key};
 
-use crate::servers::{Server, eventually, limiter, strict};
+use crate::servers::{Server, eventually, limiter, manual_acl, strict};
 use crate::support::{Logs, request, secs, send};
 
 async fn assert_works(store: RedisStore) {
@@ -15,53 +15,21 @@ async fn assert_works(store: RedisStore) {
     assert_eq!(limiter.check(key).await.unwrap().remaining(), 1);
 }
 
-#[test]
-fn a_bad_url_names_its_flaw_but_not_its_password() {
-    let causes = [
-        (":s3cret@localhost:6379", "must start with"),
-        ("http://:s3cret@localhost", "must start with"),
-        ("redis://:s3cret@", "expected a host"),
-        ("redis://:s3cret", "expected a host"),
-        ("redis://user:s3cret", "expected a host"),
-        ("redis://:s3cret@localhost:99999", "port up to 65535"),
-        ("redis://:s3cret@::1", "IPv6 in brackets"),
-        ("redis://s3cret@localhost", "a user or a password"),
-        ("redis://:s3cret@localhost/zero", "database number"),
-        ("redis://:s3cret%ff@localhost", "not UTF-8"),
-        ("redis://localhost?password=s3cret", "the only options"),
-        ("redis://localhost:1?password=p@s3cret", "the only options"),
-        ("redis://localhost?sentinel_password=s3cret", "need `redis+sentinel://`"),
-        ("redis+sentinel://:s3cret@localhost", "name the service"),
-        ("unix://host/redis.sock?pass=s3cret", "unix:///path"),
-    ];
-    for (url, cause) in causes {
-        let error = RedisStore::open(url).expect_err(url);
-        assert_eq!(error.kind(), ErrorKind::Config);
-        assert!(error.to_string().contains(cause), "{url}: {error}");
-        assert!(!format!("{error:?}").contains("s3cret"));
-    }
-    let store = format!("{:?}", RedisStore::open("redis://u:s3cret@[::1], b:1/2").unwrap());
-    assert!(store.contains(r#"["::1:6379", "b:1"]"#) && !store.contains("s3cret"), "{store}");
-}
-
 #[tokio::test]
 async fn passwords_users_databases_and_sockets() {
-    // The commands that the manual says a user needs, and no others.
-    let manual = include_str!("../../docs/redis.md");
-    let rules =
-        manual.lines().find_map(|line| line.strip_prefix("ACL SETUSER limiter on >password"));
-    let config = format!("user limiter on >p@ss/w#rd{}\nunixsocket redis.sock", rules.unwrap());
+    let config = format!("user limiter on >p@ss/w#rd{}\nunixsocket redis.sock", manual_acl());
     let server = Server::start(&config).await;
     let (port, socket) = (server.port, server.folder.path().join("redis.sock"));
     let urls = [
         format!("redis://limiter:p%40ss%2Fw%23rd@127.0.0.1:{port}/3"),
         format!(" Valkey://limiter:p@ss/w#rd@localhost:{port}/3/\n"),
+        format!("redis://limiter:p@ss/w#rd@127.0.0.1:{port}?protocol=resp3&db=3"),
         format!("unix://{}?db=3&user=limiter&pass=p%40ss%2Fw%23rd", socket.display()),
     ];
     for url in urls {
         assert_works(strict(&url)).await;
     }
-    assert_eq!((server.stat("db3:keys="), server.keys().len()), (3, 0));
+    assert_eq!((server.stat("db3:keys="), server.keys().len()), (4, 0));
 
     let long = limiter("999/min", strict(&format!("redis://limiter:p@ss/w#rd@127.0.0.1:{port}")));
     let first = long.charge("key", 1).await.unwrap();
@@ -119,8 +87,6 @@ async fn a_connection_that_the_server_closed_while_idle_costs_no_decision() {
     for remaining in [8, 7, 6] {
         assert_eq!(limiter.check("key").await.unwrap().remaining(), remaining);
         server.run("CLIENT KILL TYPE normal");
-        // Gives the runtime a turn to see the hang-up, as idle time would.
-        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
     }
     drop(limiter);
     eventually("only this test is connected", async || server.stat("connected_clients:") == 1)
@@ -135,31 +101,6 @@ fn a_store_outlives_the_runtime_that_first_used_it() {
     for remaining in [8, 7, 6] {
         assert_eq!(runtime().block_on(limiter.check("key")).unwrap().remaining(), remaining);
     }
-}
-
-#[cfg(not(feature = "redis-tls"))]
-#[test]
-fn tls_without_its_feature_says_so() {
-    assert!(RedisStore::open("rediss://localhost").unwrap_err().to_string().contains("redis-tls"));
-}
-
-#[cfg(feature = "redis-tls")]
-#[tokio::test]
-async fn conforms_over_tls_and_distrusts_strangers() {
-    let issue = || rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-    let (ours, port) = (issue(), crate::servers::free_port());
-    let mut server = Server::stopped(&format!(
-        "tls-port {port}\ntls-cert-file cert.pem\ntls-key-file key.pem\ntls-auth-clients no"
-    ));
-    std::fs::write(server.folder.path().join("cert.pem"), ours.cert.pem()).unwrap();
-    std::fs::write(server.folder.path().join("key.pem"), ours.signing_key.serialize_pem()).unwrap();
-    server.restart().await;
-
-    let store = strict(&format!("rediss://127.0.0.1:{port}"));
-    let stranger = limiter("1/s", store.clone().root_certificates(issue().cert.pem()));
-    assert_eq!(stranger.check("key").await.unwrap_err().kind(), ErrorKind::Config);
-    let store = store.root_certificates(ours.cert.pem());
-    tower_sliding_window::store::conformance::run(|clock| store.clock(clock)).await;
 }
 
 #[test]

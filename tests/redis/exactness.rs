@@ -207,14 +207,20 @@ async fn waiting_checks_share_calls_and_a_flood_does_not_starve_other_keys() {
     let limiter = limiter("5000/min", strict(&server.url()));
     limiter.check("warm-up").await.unwrap();
     server.run("CONFIG RESETSTAT");
-    // The quiet key's call is queued last of all, but is answered among the first.
+    // The quiet key's call is queued last of all, but is answered among the first. The server is
+    // frozen until then, so that the flood cannot be worked off as it arrives.
+    server.signal("STOP");
     let answered = Cell::new(0);
     let keys = std::iter::repeat_n("flood", 15_000).chain(["quiet"]);
     let checks = keys.map(async |key| {
         let decision = limiter.check(key).await.unwrap();
         (answered.replace(answered.get() + 1), decision.is_allowed())
     });
-    let outcomes = tokio::task::unconstrained(join_all(checks)).await;
+    let thaw = async {
+        tokio::task::yield_now().await;
+        server.signal("CONT");
+    };
+    let (outcomes, ()) = tokio::join!(tokio::task::unconstrained(join_all(checks)), thaw);
     assert_eq!(outcomes.iter().filter(|(_, admitted)| *admitted).count(), 5_001);
     assert!(outcomes[15_000].0 < 1_000, "answered as number {}", outcomes[15_000].0);
     assert!(server.stat("cmdstat_evalsha:calls=") < 200);

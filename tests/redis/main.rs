@@ -4,11 +4,22 @@
 
 mod cluster;
 mod connecting;
+#[cfg(feature = "metrics")]
+mod counters;
+mod eviction;
 mod exactness;
 mod format;
+mod hosted;
 mod load;
 mod outages;
+mod overload;
+mod refunds;
+mod relay;
 mod sentinel;
 mod servers;
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(feature = "redis-tls")]
+mod tls;
+mod urls;
+mod verify;

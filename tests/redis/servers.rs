@@ -1,14 +1,12 @@
-//! Real servers, and a proxy that can lose their replies.
+//! Real servers, and stores for them.
 
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use redis::FromRedisValue;
 use tempfile::TempDir;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tower_sliding_window::{Limiter, OnFailure, RedisStore};
 
@@ -23,9 +21,19 @@ pub fn free_port() -> u16 {
     ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
 }
 
+pub fn default_store(url: &str) -> RedisStore {
+    RedisStore::open(url).unwrap()
+}
+
+/// The rules that the manual says a user needs, after the password.
+pub fn manual_acl() -> &'static str {
+    let mut lines = include_str!("../../docs/redis.md").lines();
+    lines.find_map(|line| line.strip_prefix("ACL SETUSER limiter on >password")).unwrap()
+}
+
 /// A store that hides no failure, and outwaits a busy machine.
 pub fn strict(url: &str) -> RedisStore {
-    RedisStore::open(url).unwrap().on_failure(OnFailure::Refuse).timeout(Duration::from_secs(20))
+    default_store(url).on_failure(OnFailure::Refuse).timeout(Duration::from_secs(20))
 }
 
 pub fn limiter(text: &str, store: RedisStore) -> Limiter {
@@ -137,52 +145,5 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.kill();
-    }
-}
-
-/// Passes bytes on, and on request cuts a connection when the server's reply arrives.
-pub struct Cutter {
-    pub url: String,
-    cuts: Arc<AtomicU32>,
-}
-
-impl Cutter {
-    pub async fn before(server: &Server) -> Self {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("redis://{}", listener.local_addr().unwrap());
-        let (port, cuts) = (server.port, Arc::new(AtomicU32::new(0)));
-        let shared = cuts.clone();
-        tokio::spawn(async move {
-            while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(Self::relay(client, port, shared.clone()));
-            }
-        });
-        Self { url, cuts }
-    }
-
-    async fn relay(mut client: TcpStream, port: u16, cuts: Arc<AtomicU32>) -> std::io::Result<()> {
-        let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
-        client.set_nodelay(true)?;
-        server.set_nodelay(true)?;
-        let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-            (client.split(), server.split());
-        let replies = async {
-            let mut buffer = [0; 16 << 10];
-            loop {
-                let length = from_server.read(&mut buffer).await?;
-                if length == 0 || cuts.fetch_update(SeqCst, SeqCst, |n| n.checked_sub(1)).is_ok() {
-                    return Ok(());
-                }
-                to_client.write_all(&buffer[..length]).await?;
-            }
-        };
-        tokio::select! {
-            done = replies => done,
-            done = tokio::io::copy(&mut from_client, &mut to_server) => done.map(drop),
-        }
-    }
-
-    pub fn lose_next_reply(&self) {
-        self.cuts.fetch_add(1, SeqCst);
     }
 }

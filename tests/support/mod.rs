@@ -36,6 +36,10 @@ pub fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
+pub fn millis(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
 /// A request such as `"POST /login"` from 192.0.2.1.
 pub fn request(line: &str) -> TestRequest {
     let (method, uri) = line.split_once(' ').unwrap_or(("GET", line));

@@ -17,6 +17,7 @@ const RESOURCE_EXHAUSTED: u16 = 8;
 const INTERNAL: u16 = 13;
 const UNAVAILABLE: u16 = 14;
 
+const PUSHBACK: &str = "grpc-retry-pushback-ms";
 const NOT_PLAIN: &AsciiSet = &CONTROLS.add(b'%');
 
 /// A gRPC or gRPC-Web call, by the content type to answer it with.
@@ -45,7 +46,7 @@ impl Call {
             (message, decision.wait.div_ceil(1_000_000).try_into().unwrap_or(i32::MAX))
         };
         let mut response = self.status(RESOURCE_EXHAUSTED, &message);
-        response.headers_mut().insert("grpc-retry-pushback-ms", pushback.into());
+        response.headers_mut().insert(PUSHBACK, pushback.into());
         response
     }
 
@@ -57,7 +58,11 @@ impl Call {
             StatusCode::SERVICE_UNAVAILABLE => UNAVAILABLE,
             _ => INTERNAL,
         };
-        self.status(code, &message)
+        let mut response = self.status(code, &message);
+        if let Some(wait) = error.retry_after() {
+            response.headers_mut().insert(PUSHBACK, (wait.as_millis() as u64).into());
+        }
+        response
     }
 
     fn status(&self, code: u16, message: &str) -> Response<Bytes> {

@@ -1,5 +1,7 @@
 //! The rate limit headers.
 
+use std::time::Duration;
+
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -50,13 +52,6 @@ impl Report<'_> {
             Headers::Draft12 => self.write_ietf(";a=", ";w=", headers),
             Headers::XRateLimit => self.write_legacy(headers),
             Headers::None => {}
-        }
-    }
-
-    /// Leaves a value that the user's hook has set.
-    pub(crate) fn write_retry_after(&self, headers: &mut HeaderMap) {
-        if !self.decision.never_fits() && !headers.contains_key(RETRY_AFTER) {
-            append(headers, RETRY_AFTER, Some(whole_seconds(self.decision.wait).into()));
         }
     }
 
@@ -126,6 +121,13 @@ impl Report<'_> {
         if !self.decision.never_fits() {
             let _ = headers.try_insert(X_RESET, reset.into());
         }
+    }
+}
+
+/// Leaves a value that the user's hook has set.
+pub(crate) fn write_retry_after(wait: Option<Duration>, headers: &mut HeaderMap) {
+    if let Some(wait) = wait.filter(|_| !headers.contains_key(RETRY_AFTER)) {
+        append(headers, RETRY_AFTER, Some(whole_seconds(wait.as_nanos() as u64).into()));
     }
 }
 

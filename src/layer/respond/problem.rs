@@ -63,6 +63,9 @@ pub(crate) fn explain(error: &Error) -> (StatusCode, String) {
             StatusCode::SERVICE_UNAVAILABLE,
             "The rate limiter is full and cannot track more clients. Try again later.",
         ),
+        ErrorKind::StoreBusy => {
+            (StatusCode::SERVICE_UNAVAILABLE, "The rate limiter is overloaded. Try again later.")
+        }
         ErrorKind::StoreUnavailable | ErrorKind::StoreDamaged => (
             StatusCode::SERVICE_UNAVAILABLE,
             "The rate limiter cannot reach its counts. Try again later.",

@@ -1,28 +1,33 @@
-//! The `client` runs each call through the Lua `script`. When that fails, the fallback decides.
+//! The `client` runs each call through the Lua `script`. The `replica` adds what it knows itself.
 
 mod client;
+mod credentials;
+mod replica;
 mod script;
+mod settings;
 mod url;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::client::Router;
-use self::script::{Answer, Request};
+pub use self::credentials::Credentials;
+use self::replica::{Names, Replica};
+use self::script::Request;
+pub use self::settings::OnFailure;
+use self::settings::Settings;
 use self::url::Target;
 use super::clock::Clock;
-use super::fallback::Fallback;
-use super::memory::DEFAULT_MAX_BYTES;
-use super::{LogId, Receipt, Reply, Store, Tally};
-use crate::log::Stamp;
-use crate::{Decision, Error, ErrorKind, Quota, Usage};
+use super::{LogId, Receipt, Reply, Store};
+#[cfg(doc)]
+use crate::ErrorKind;
+use crate::{Decision, Error, Quota, Usage};
 
 /// Keeps logs in Redis or Valkey, so that one exact limit holds over many replicas.
 ///
-/// It gives the same answers as [`MemoryStore`](crate::MemoryStore), to the microsecond. Calls
-/// need a Tokio runtime with I/O and timers. Clones share their connections, so set a store up
-/// before you clone it.
+/// It gives the same answers as [`MemoryStore`](crate::MemoryStore), to the microsecond. Its
+/// first call starts a thread for its connections, so calls work from any runtime. Clones share
+/// that thread, so set a store up before you clone it.
 ///
 /// ```
 /// use tower_sliding_window::{Limiter, Quota, RedisStore, SlidingWindowLayer, key};
@@ -33,49 +38,7 @@ use crate::{Decision, Error, ErrorKind, Quota, Usage};
 /// # Ok::<(), tower_sliding_window::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct RedisStore(Arc<Shared>);
-
-struct Shared {
-    settings: Arc<Settings>,
-    router: Arc<Router>,
-    /// Kept under [`OnFailure::LimitLocally`] only.
-    local: Option<Fallback>,
-}
-
-#[derive(Clone)]
-struct Settings {
-    target: Target,
-    prefix: String,
-    timeout: Duration,
-    on_failure: OnFailure,
-    max_local_bytes: usize,
-    clock: Option<Clock>,
-    #[cfg(feature = "redis-tls")]
-    root_certificates: Option<Vec<u8>>,
-}
-
-/// What a [`RedisStore`] does with a check while Redis does not answer.
-///
-/// A wrong password or a forbidden command is an [`ErrorKind::Config`] under every policy.
-///
-/// ```
-/// use tower_sliding_window::{OnFailure, RedisStore};
-///
-/// let store = RedisStore::open("redis://127.0.0.1")?.on_failure(OnFailure::Refuse);
-/// # Ok::<(), tower_sliding_window::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum OnFailure {
-    /// Each replica keeps limiting from what it knows: its own admissions still count, and a
-    /// client that it saw refused stays refused.
-    #[default]
-    LimitLocally,
-    /// The check fails with [`ErrorKind::StoreUnavailable`], and the layer answers 503.
-    Refuse,
-    /// The request is admitted, unless its cost could never fit.
-    Allow,
-}
+pub struct RedisStore(Arc<Replica>);
 
 impl RedisStore {
     /// A store that connects on first use, and reconnects by itself.
@@ -87,23 +50,37 @@ impl RedisStore {
     /// | Sentinel | `redis+sentinel://[[user]:password@]host1,host2/service[/database]` |
     /// | Unix socket | `unix:///run/redis.sock[?db=1&user=name&pass=password]` |
     ///
-    /// `rediss` in place of `redis` means TLS, which needs the `redis-tls` feature. Sentinels that
+    /// `rediss` in place of `redis` means TLS, which needs the `redis-tls` feature; so does
+    /// `?ssl=true`. `#insecure` at the end trusts any certificate. Sentinels that
     /// have a password of their own take `?sentinel_username=..&sentinel_password=..`.
     ///
     /// # Errors
     ///
     /// If the URL is malformed. The message does not quote it.
     pub fn open(url: impl AsRef<str>) -> Result<Self, Error> {
-        Ok(Self::new(Settings {
-            target: Target::parse(url.as_ref())?,
-            prefix: "sliding-window:".to_owned(),
-            timeout: Duration::from_millis(250),
-            on_failure: OnFailure::default(),
-            max_local_bytes: DEFAULT_MAX_BYTES,
-            clock: None,
-            #[cfg(feature = "redis-tls")]
-            root_certificates: None,
-        }))
+        Ok(Self::new(Settings::new(Target::parse(url.as_ref())?)))
+    }
+
+    /// Checks that Redis can be reached and is fit for this store: its version, every command that
+    /// the scripts need, and its eviction policy. On a cluster it checks each primary.
+    ///
+    /// It charges nothing, so call it at start-up or from a readiness probe. If the user may read
+    /// the policy with neither `INFO` nor `CONFIG`, that part is only logged as a warning.
+    ///
+    /// ```no_run
+    /// # async fn start() -> Result<(), tower_sliding_window::Error> {
+    /// use tower_sliding_window::RedisStore;
+    ///
+    /// let store = RedisStore::open("redis://127.0.0.1")?;
+    /// store.verify().await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`], with the fix in its message, or [`ErrorKind::StoreUnavailable`].
+    pub async fn verify(&self) -> Result<(), Error> {
+        self.0.client()?.verify().await
     }
 
     /// Starts every Redis key with `prefix`, in place of `sliding-window:`.
@@ -112,7 +89,10 @@ impl RedisStore {
         self.with(|settings| settings.prefix = prefix.into())
     }
 
-    /// Sets the deadline of each call, in place of 250 ms. It covers queueing and connecting.
+    /// Sets how long Redis may be silent before it counts as down, in place of 250 ms.
+    ///
+    /// While Redis answers, a call waits its turn for four times this long, and then fails with
+    /// [`ErrorKind::StoreBusy`].
     ///
     /// # Panics
     ///
@@ -131,9 +111,10 @@ impl RedisStore {
         self.with(|settings| settings.on_failure = policy)
     }
 
-    /// Caps the memory that [`OnFailure::LimitLocally`] uses, in place of 512 MiB.
+    /// Caps what this replica remembers for outages and evictions, in place of 512 MiB.
     ///
-    /// Keys that do not fit are served as usual while Redis answers, and get 503 while it does not.
+    /// The cap works as [`MemoryStore::max_bytes`](crate::MemoryStore::max_bytes) does, and changes
+    /// none of Redis's own answers.
     #[must_use]
     pub fn max_local_bytes(self, max_bytes: usize) -> Self {
         self.with(|settings| settings.max_local_bytes = max_bytes)
@@ -146,11 +127,57 @@ impl RedisStore {
         self.with(|settings| settings.clock = Some(Clock::custom(clock)))
     }
 
+    /// Logs in with what `fetch` returns, in place of the URL's password, for passwords that rotate
+    /// and tokens that expire.
+    ///
+    /// It is asked for each new connection, on the store's own Tokio runtime, and has 10 s to
+    /// answer. Its error is logged, so keep secrets out of that.
+    ///
+    /// ```
+    /// use tower_sliding_window::{Credentials, RedisStore};
+    ///
+    /// let store = RedisStore::open("redis://127.0.0.1")?.credentials(async || {
+    ///     let token = tokio::fs::read_to_string("/run/secrets/redis").await?;
+    ///     Ok(Credentials::new("limiter", token.trim()))
+    /// });
+    /// # Ok::<(), tower_sliding_window::Error>(())
+    /// ```
+    #[must_use]
+    pub fn credentials<F>(self, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Credentials, Box<dyn std::error::Error + Send + Sync>>>
+            + Send
+            + 'static,
+    {
+        self.with(|settings| settings.credentials = Some(Arc::new(move || Box::pin(fetch()))))
+    }
+
     /// Trusts the certificate authorities in `pem`, in place of the system's.
     #[cfg(feature = "redis-tls")]
     #[must_use]
     pub fn root_certificates(self, pem: impl Into<Vec<u8>>) -> Self {
         self.with(|settings| settings.root_certificates = Some(pem.into()))
+    }
+
+    /// Shows a client certificate to servers that ask for one. Both arguments are PEM, and `chain`
+    /// starts with the client's own certificate.
+    ///
+    /// ```no_run
+    /// use std::fs;
+    /// use tower_sliding_window::RedisStore;
+    ///
+    /// let store = RedisStore::open("rediss://redis.example.com")?
+    ///     .client_certificate(fs::read("client.crt")?, fs::read("client.key")?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[cfg(feature = "redis-tls")]
+    #[must_use]
+    pub fn client_certificate(
+        self,
+        chain: impl Into<Vec<u8>>,
+        private_key: impl Into<Vec<u8>>,
+    ) -> Self {
+        self.with(|settings| settings.client_certificate = Some((chain.into(), private_key.into())))
     }
 
     fn with(self, change: impl FnOnce(&mut Settings)) -> Self {
@@ -160,93 +187,33 @@ impl RedisStore {
     }
 
     fn new(settings: Settings) -> Self {
-        let local = (settings.on_failure == OnFailure::LimitLocally).then(|| {
-            Fallback::new(
-                settings.max_local_bytes,
-                settings.clock.clone().unwrap_or_else(Clock::tokio),
-            )
-        });
-        let settings = Arc::new(settings);
-        Self(Arc::new(Shared { router: Router::new(settings.clone()), settings, local }))
+        Self(Arc::new(Replica::new(settings)))
     }
 
-    fn call(
-        &self,
-        log: LogId<'_>,
-        request: Request,
-    ) -> impl Future<Output = Result<Answer, Error>> + use<> {
-        let (shared, key) = (self.0.clone(), script::key_name(&self.0.settings.prefix, log));
-        async move { shared.router.call(key, request).await }
-    }
-}
-
-/// A receipt holds Redis's stamp and then this replica's. Redis never gives out generation 0.
-fn receipt(shared: Stamp, local: Stamp) -> Receipt {
-    Receipt([shared.time, shared.generation, local.time, local.generation])
-}
-
-impl Shared {
-    fn answered(&self, id: u128, quota: &Quota, cost: u64, answer: &Answer) -> (Decision, Receipt) {
-        let decision = Decision::from_tallies(quota, cost, answer.tallies());
-        let shared = Stamp { time: answer.time(), generation: answer.generation() };
-        let learn = |local: &Fallback| local.learn(id, (quota, cost), decision, shared.time);
-        (decision, receipt(shared, self.local.as_ref().map(learn).unwrap_or_default()))
-    }
-
-    fn unanswered(&self, id: u128, quota: &Quota, cost: u64) -> Result<(Decision, Receipt), Error> {
-        let (decision, stamp) = match &self.local {
-            Some(local) => local.check(id, quota, cost)?,
-            None => {
-                let empty = quota.windows().iter().map(|w| Tally { used: 0, wait_nanos: w.length });
-                (Decision::from_tallies(quota, cost, empty), Stamp::default())
-            }
-        };
-        Ok((decision.into_local(), receipt(Stamp::default(), stamp)))
+    fn names(&self, log: LogId<'_>) -> Names {
+        Names { key: script::key_name(&self.0.settings.prefix, log), local: log.in_process() }
     }
 }
 
 impl Store for RedisStore {
     fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
-        let answer = self.call(log, Request::check(quota, cost));
-        let (shared, id, quota) = (self.0.clone(), log.in_process(), *quota);
-        Reply::later(async move {
-            let may_go_on = shared.settings.on_failure != OnFailure::Refuse;
-            match answer.await {
-                Ok(answer) => Ok(shared.answered(id, &quota, cost, &answer)),
-                Err(error) if may_go_on && error.kind() == ErrorKind::StoreUnavailable => {
-                    shared.unanswered(id, &quota, cost)
-                }
-                Err(error) => Err(error),
-            }
-        })
+        let (replica, names, quota) = (self.0.clone(), self.names(log), *quota);
+        Reply::later(async move { replica.check(names, &quota, cost).await })
     }
 
     fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
-        let Receipt([time, generation, local_time, local_generation]) = receipt;
-        if let Some(local) = &self.0.local {
-            let stamp = Stamp { time: local_time, generation: local_generation };
-            local.refund(log.in_process(), stamp, cost);
-        }
-        if generation == 0 || cost == 0 {
-            return Reply::Ready(Ok(()));
-        }
-        let answer = self.call(log, Request::refund(cost, time, generation));
-        Reply::later(async move { answer.await.map(drop) })
+        self.0.refund(self.names(log), receipt, cost)
     }
 
     fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
-        let (answer, quota) = (self.call(log, Request::usage(quota)), *quota);
-        Reply::later(async move {
-            Ok(Usage::from_counts(&quota, answer.await?.tallies().map(|tally| tally.used)))
-        })
+        let (replica, names, quota) = (self.0.clone(), self.names(log), *quota);
+        Reply::later(async move { replica.usage(names, &quota).await })
     }
 
     fn reset(&self, log: LogId<'_>) -> Reply<()> {
-        if let Some(local) = &self.0.local {
-            local.reset(log.in_process());
-        }
-        let answer = self.call(log, Request::reset());
-        Reply::later(async move { answer.await.map(drop) })
+        let (replica, names, request) =
+            (self.0.clone(), self.names(log), Request::reset(log.retention));
+        Reply::later(async move { replica.reset(names, request).await })
     }
 }
 

@@ -4,13 +4,17 @@ use std::hash::BuildHasher;
 
 use foldhash::quality::RandomState;
 
+use super::overflow::Overflow;
 use super::value::Expiring;
+use super::victims::{self, Candidate};
+use crate::log::Estimate;
 use crate::quota::Nanos;
+use crate::store::id::{LimiterTag, LocalId};
 
 /// A hash table with linear probing. Library tables double in size, so they stand up to half empty
 /// at 64 bytes a hole; this one grows by a sixth, and finds a key with one fetch from memory.
 ///
-/// Keys leave only in a sweep, which rebuilds the table, so it needs no tombstones.
+/// Keys leave only in a sweep or an eviction, which rebuild the table, so it needs no tombstones.
 pub(super) struct Shard<V> {
     slots: Box<[Slot<V>]>,
     /// The latest time that anything here was judged at.
@@ -21,6 +25,9 @@ pub(super) struct Shard<V> {
     last_sweep: Nanos,
     /// The sum of the values' own allocations.
     pub(super) value_bytes: usize,
+    /// Whose each slot is. Only evictions read this, so it stays out of the slots' cache lines.
+    limiters: Box<[LimiterTag]>,
+    overflow: Overflow,
 }
 
 /// Aligned so that a log and its key are fetched together.
@@ -46,6 +53,8 @@ fn slots_for(keys: usize) -> usize {
 }
 
 impl<V: Expiring> Shard<V> {
+    const SLOT_BYTES: usize = size_of::<Slot<V>>() + size_of::<LimiterTag>();
+
     pub(super) fn new() -> Self {
         Self {
             slots: Box::default(),
@@ -54,6 +63,8 @@ impl<V: Expiring> Shard<V> {
             next_expiry: Nanos::MAX,
             last_sweep: 0,
             value_bytes: 0,
+            limiters: Box::default(),
+            overflow: Overflow::default(),
         }
     }
 
@@ -61,8 +72,18 @@ impl<V: Expiring> Shard<V> {
         self.len
     }
 
+    /// The memory of the keys and their values.
     pub(super) fn bytes(&self) -> usize {
-        size_of_val(&*self.slots) + self.value_bytes
+        self.slots.len() * Self::SLOT_BYTES + self.value_bytes
+    }
+
+    pub(super) fn overflow_bytes(&self) -> usize {
+        self.overflow.heap_bytes()
+    }
+
+    #[inline]
+    pub(super) fn estimate(&self, limiter: LimiterTag, hash: u64) -> Option<Estimate> {
+        self.overflow.estimate(limiter, hash, self.latest)
     }
 
     /// The time to judge at. Clocks are read before the lock is taken, so a reading can be older
@@ -102,29 +123,30 @@ impl<V: Expiring> Shard<V> {
         if self.len < most_keys(self.slots.len()) {
             return 0;
         }
-        (slots_for(self.len + 1) - self.slots.len()) * size_of::<Slot<V>>()
+        (slots_for(self.len + 1) - self.slots.len()) * Self::SLOT_BYTES
     }
 
-    pub(super) fn insert(&mut self, id: u128, value: V, expiry: Nanos, hasher: &RandomState) {
+    pub(super) fn insert(&mut self, id: LocalId, value: V, expiry: Nanos, hasher: &RandomState) {
         if self.growth() > 0 {
             self.rebuild(slots_for(self.len + 1), hasher);
         }
         self.expect_expiry(expiry);
         self.value_bytes += value.heap_bytes();
         self.len += 1;
-        self.place(Slot { id, value }, hasher);
+        self.place(Slot { id: id.bits, value }, id.limiter, hasher);
     }
 
-    fn place(&mut self, slot: Slot<V>, hasher: &RandomState) {
+    fn place(&mut self, slot: Slot<V>, limiter: LimiterTag, hasher: &RandomState) {
         let (Ok(at) | Err(at)) = self.probe(hasher.hash_one(slot.id), slot.id);
-        self.slots[at] = slot;
+        (self.slots[at], self.limiters[at]) = (slot, limiter);
     }
 
     fn rebuild(&mut self, size: usize, hasher: &RandomState) {
         let empty = std::iter::repeat_with(Slot::default).take(size).collect();
-        for slot in std::mem::replace(&mut self.slots, empty) {
+        let limiters = std::mem::replace(&mut self.limiters, vec![0; size].into());
+        for (slot, limiter) in std::mem::replace(&mut self.slots, empty).into_iter().zip(limiters) {
             if slot.id != EMPTY {
-                self.place(slot, hasher);
+                self.place(slot, limiter, hasher);
             }
         }
     }
@@ -141,7 +163,8 @@ impl<V: Expiring> Shard<V> {
             return;
         }
         let len_before = self.len;
-        (self.last_sweep, self.next_expiry, self.value_bytes) = (now, Nanos::MAX, 0);
+        (self.last_sweep, self.value_bytes) = (now, 0);
+        self.next_expiry = self.overflow.tidy(now).unwrap_or(Nanos::MAX);
         for slot in self.slots.iter_mut().filter(|slot| slot.id != EMPTY) {
             if let Some(expiry) = slot.value.tidy(now) {
                 self.next_expiry = self.next_expiry.min(expiry);
@@ -152,7 +175,40 @@ impl<V: Expiring> Shard<V> {
             }
         }
         if self.len < len_before {
-            self.rebuild(slots_for(self.len).min(self.slots.len()), hasher);
+            self.compact(hasher);
         }
+    }
+
+    /// Moves the lightest keys to the shared counters, and returns how many. A sweep comes first.
+    pub(super) fn evict(&mut self, max_overflow_bytes: usize, hasher: &RandomState) -> usize {
+        let held = self.slots.iter().enumerate().filter(|(_, slot)| slot.id != EMPTY);
+        let candidates = held.map(|(at, slot)| Candidate {
+            at,
+            limiter: self.limiters[at],
+            weight: slot.value.weight(),
+        });
+        let victims = victims::choose(candidates.collect());
+        for &Candidate { at, limiter, .. } in &victims {
+            let Slot { id, value } = std::mem::take(&mut self.slots[at]);
+            self.value_bytes -= value.heap_bytes();
+            let summary = value.summary();
+            if summary.units > 0 {
+                self.overflow.add(
+                    (limiter, hasher.hash_one(id)),
+                    summary,
+                    self.latest,
+                    max_overflow_bytes,
+                );
+                self.expect_expiry(summary.expiry());
+            }
+        }
+        self.len -= victims.len();
+        self.compact(hasher);
+        victims.len()
+    }
+
+    /// Closes the gaps that keys have left, which would end a probe too early.
+    fn compact(&mut self, hasher: &RandomState) {
+        self.rebuild(slots_for(self.len).min(self.slots.len()), hasher);
     }
 }

@@ -1,12 +1,21 @@
-use crate::log::Log;
+use crate::log::{Estimate, Log, Summary, Weight};
 use crate::quota::Nanos;
 
-/// What a table holds for each key.
-pub(crate) trait Expiring: Default {
+/// What a table holds for each key: a log, and perhaps more. The default is an empty one.
+pub(in crate::store) trait Expiring: Default {
     fn heap_bytes(&self) -> usize;
 
     /// Drops what has expired. Returns when more will, or `None` if nothing is left to keep.
     fn tidy(&mut self, now: Nanos) -> Option<Nanos>;
+
+    /// Decides who is evicted first.
+    fn weight(&self) -> Weight;
+
+    /// What must still be counted after an eviction.
+    fn summary(&self) -> Summary;
+
+    /// Starts an empty value from what evicted ones may have held.
+    fn inherit(&mut self, estimate: Estimate, now: Nanos);
 }
 
 impl Expiring for Log {
@@ -17,5 +26,17 @@ impl Expiring for Log {
 
     fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
         self.tidy(now)
+    }
+
+    fn weight(&self) -> Weight {
+        self.weight()
+    }
+
+    fn summary(&self) -> Summary {
+        self.summary()
+    }
+
+    fn inherit(&mut self, estimate: Estimate, now: Nanos) {
+        self.inherit(estimate, now);
     }
 }

@@ -1,113 +1,175 @@
-//! Sends a batch of calls in one round trip.
+//! Turns jobs into runs of the script, and their replies into an outcome for each job.
 
-use std::sync::Arc;
-
+use futures_util::future::BoxFuture;
 use redis::cluster_routing::Slot;
-use redis::{ErrorKind, Pipeline, RedisError, ServerErrorKind, Value};
+use redis::{Pipeline, RedisError, RedisResult, Value};
 
-use super::connection::{Connection, classify, unavailable};
-use super::queue::{Call, Manner, Outcome};
-use crate::Error;
-use crate::store::redis::Settings;
-use crate::store::redis::script::{self, Answer, Form};
+use super::connection::Connection;
+use super::failure::{self, unavailable};
+use super::job::{Job, Routing};
+use crate::store::redis::script::{self, Answer, Form, Request};
+use crate::store::redis::settings::Settings;
 use crate::store::redis::url::Address;
+use crate::{Error, Quota};
 
-/// One outcome for each call, in their order.
-pub(super) async fn send(
-    settings: &Settings,
-    connection: &mut Connection,
-    calls: &[&Arc<Call>],
-) -> Result<Vec<Outcome>, Error> {
-    let mut outcomes = vec![None; calls.len()];
-    let mut runs = group(calls, connection.is_cluster);
-    for form in [Form::Hash, Form::Source] {
-        if runs.is_empty() {
-            break;
+pub(super) type Replies = RedisResult<Vec<Value>>;
+pub(super) type RoundTrip = BoxFuture<'static, Replies>;
+
+/// Which calls may share a run of the script.
+#[derive(Clone, Copy)]
+pub(super) enum Grouping {
+    All,
+    BySlot,
+    /// A proxy may send a script to the server of its first key, whatever its other keys are.
+    Never,
+}
+
+#[derive(Clone)]
+pub(super) enum Outcome {
+    Answered(Answer),
+    /// The script ran, and failed for this key alone.
+    KeyFailed(Error),
+    /// The call may or may not have run.
+    Lost(Error),
+    /// The call did not run, here and in the cases below, so sending it again is safe.
+    Rejected(Error),
+    UnknownScript,
+    CrossSlot,
+    Redirected(Option<Address>, Routing),
+}
+
+/// The jobs of one round trip. No run is empty.
+pub(super) struct Batch {
+    runs: Vec<Vec<Job>>,
+}
+
+impl Batch {
+    pub(super) fn new(jobs: Vec<Job>, grouping: Grouping) -> Self {
+        if matches!(grouping, Grouping::All) {
+            return Self { runs: vec![jobs] };
         }
-        let replies = round_trip(settings, connection, form, calls, &runs).await?;
-        let mut unknown_script = Vec::new();
-        for (run, reply) in runs.into_iter().zip(replies) {
-            match reply {
-                Value::Array(values) => {
-                    for (index, value) in run.into_iter().zip(values) {
-                        outcomes[index] = Some(outcome(&connection.address, value));
-                    }
-                }
-                Value::ServerError(error) if error.kind() == Some(ServerErrorKind::NoScript) => {
-                    unknown_script.push(run);
-                }
-                other => {
-                    let shared = outcome(&connection.address, other);
-                    run.into_iter().for_each(|index| outcomes[index] = Some(shared.clone()));
+        let (mut slots, mut runs) = (Vec::new(), Vec::<Vec<Job>>::new());
+        for job in jobs {
+            let may_share = matches!(grouping, Grouping::BySlot) && job.routing == Routing::Batched;
+            let slot = may_share.then(|| Slot::for_key(&job.call.key));
+            match slots.iter().position(|shared| may_share && *shared == slot) {
+                Some(at) => runs[at].push(job),
+                None => {
+                    slots.push(slot);
+                    runs.push(vec![job]);
                 }
             }
         }
-        runs = unknown_script;
+        Self { runs }
     }
-    let unanswered = || Outcome::Failed(unavailable(&connection.address, "its reply fell short"));
-    Ok(outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(unanswered)).collect())
-}
 
-/// The positions of the calls in each run of the script. On a cluster, a run stays in one slot.
-fn group(calls: &[&Arc<Call>], is_cluster: bool) -> Vec<Vec<usize>> {
-    let positions = 0..calls.len();
-    if !is_cluster {
-        return vec![positions.collect()];
+    pub(super) fn jobs(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.runs.iter_mut().flatten()
     }
-    let mut runs: Vec<(Option<Slot>, Vec<usize>)> = Vec::new();
-    for (position, call) in positions.zip(calls) {
-        let slot = (call.manner == Manner::Batched).then(|| Slot::for_key(&call.key));
-        match runs.iter_mut().find(|(shared, _)| slot.is_some() && *shared == slot) {
-            Some((_, run)) => run.push(position),
-            None => runs.push((slot, vec![position])),
+
+    pub(super) fn send(&self, settings: &Settings, connection: &Connection) -> RoundTrip {
+        let mut pipeline = Pipeline::new();
+        for run in &self.runs {
+            if run[0].routing == Routing::Asking {
+                pipeline.cmd("ASKING");
+            }
+            let needs_source = run.iter().any(|job| job.form == Form::Source);
+            let calls = run.iter().map(|job| (job.call.key.as_str(), &job.call.request));
+            pipeline.add_command(script::command(
+                settings,
+                if needs_source { Form::Source } else { Form::Hash },
+                calls,
+            ));
+        }
+        let mut redis = connection.redis.clone();
+        // Tokio's budget must not hold a batch back at its first poll, which is what sends it.
+        Box::pin(tokio::task::unconstrained(async move {
+            redis.send_packed_commands(&pipeline, 0, pipeline.len()).await
+        }))
+    }
+
+    pub(super) fn read(
+        self,
+        replies: Replies,
+        address: &Address,
+        mut settle: impl FnMut(Job, Outcome),
+    ) {
+        let mut replies = match replies {
+            Ok(replies) => replies.into_iter(),
+            Err(error) => {
+                let lost = Outcome::Lost(failure::of_connection(address, &error));
+                return self.runs.into_iter().flatten().for_each(|job| settle(job, lost.clone()));
+            }
+        };
+        for run in self.runs {
+            let reply = replies.nth((run[0].routing == Routing::Asking).into());
+            match reply.unwrap_or(Value::Nil) {
+                Value::Array(values) if values.len() == run.len() => {
+                    for (job, value) in run.into_iter().zip(values) {
+                        settle(job, outcome_for_key(address, value));
+                    }
+                }
+                other => {
+                    let outcome = outcome_for_run(address, other);
+                    run.into_iter().for_each(|job| settle(job, outcome.clone()));
+                }
+            }
         }
     }
-    runs.into_iter().map(|(_, run)| run).collect()
 }
 
-/// One reply for each run.
-async fn round_trip(
+/// Runs the script for `key` in a way that charges nothing, but that Redis turns away whenever it
+/// would turn a check away.
+pub(super) async fn probe(
     settings: &Settings,
     connection: &mut Connection,
-    form: Form,
-    calls: &[&Arc<Call>],
-    runs: &[Vec<usize>],
-) -> Result<impl Iterator<Item = Value> + use<>, Error> {
-    let mut pipeline = Pipeline::new();
-    let mut is_run = Vec::new();
-    for run in runs {
-        if calls[run[0]].manner == Manner::Asking {
-            pipeline.cmd("ASKING");
-            is_run.push(false);
+    key: &str,
+) -> Result<(), Error> {
+    let request = Request::usage(&Quota::per_second(1));
+    let run = script::command(settings, Form::Source, [(key, &request)].into_iter());
+    // The error for an unknown command quotes its arguments, and cannot be read if they are binary.
+    let mut text_only = redis::cmd("EVALSHA");
+    text_only.arg("0".repeat(40)).arg(1).arg(key);
+    for reply in connection.ask_all(&[text_only, run]).await {
+        let reply = reply?;
+        if !matches!(reply, Value::Array(_))
+            && let Outcome::Rejected(error) | Outcome::Lost(error) =
+                outcome_for_run(&connection.address, reply)
+        {
+            return Err(error);
         }
-        let calls = run.iter().map(|&index| (calls[index].key.as_str(), &calls[index].request));
-        pipeline.add_command(script::command(settings, form, calls));
-        is_run.push(true);
     }
-    let replies = connection.redis.send_packed_commands(&pipeline, 0, is_run.len());
-    let replies = match tokio::time::timeout(settings.timeout, replies).await {
-        Ok(replies) => replies.map_err(|error| classify(&connection.address, &error))?,
-        Err(_) => return Err(unavailable(&connection.address, "it did not answer in time")),
-    };
-    Ok(replies.into_iter().zip(is_run).filter_map(|(reply, is_run)| is_run.then_some(reply)))
+    Ok(())
 }
 
-fn outcome(address: &Address, value: Value) -> Outcome {
-    let error = match value {
-        Value::BulkString(bytes) => return Outcome::Answered(Answer(bytes)),
-        Value::ServerError(error) => RedisError::from(error),
-        _ => return Outcome::Failed(unavailable(address, "its reply is not the script's")),
-    };
-    let elsewhere = error.redirect_node().and_then(|(node, _slot)| {
-        let (host, port) = node.rsplit_once(':')?;
-        Some(address.neighbor(host, port.parse().ok()?))
-    });
-    match error.kind() {
-        ErrorKind::Server(ServerErrorKind::Moved) => {
-            Outcome::Redirected(elsewhere, Manner::Batched)
-        }
-        ErrorKind::Server(ServerErrorKind::Ask) => Outcome::Redirected(elsewhere, Manner::Asking),
-        ErrorKind::Server(ServerErrorKind::TryAgain) => Outcome::Redirected(None, Manner::Alone),
-        _ => Outcome::Failed(classify(address, &error)),
+fn outcome_for_key(address: &Address, value: Value) -> Outcome {
+    match value {
+        Value::BulkString(bytes) => Outcome::Answered(Answer(bytes)),
+        Value::ServerError(error) => Outcome::KeyFailed(failure::of_key(address, &error)),
+        _ => foreign(address),
     }
+}
+
+fn outcome_for_run(address: &Address, value: Value) -> Outcome {
+    let Value::ServerError(error) = value else { return foreign(address) };
+    let elsewhere = || {
+        let error = RedisError::from(error.clone());
+        let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
+        Some(address.neighbor(host, port.parse().ok()?))
+    };
+    match error.code() {
+        "NOSCRIPT" => Outcome::UnknownScript,
+        "CROSSSLOT" => Outcome::CrossSlot,
+        "MOVED" => Outcome::Redirected(elsewhere(), Routing::Batched),
+        "ASK" => Outcome::Redirected(elsewhere(), Routing::Asking),
+        "TRYAGAIN" => Outcome::Redirected(None, Routing::Alone),
+        _ if failure::did_not_run(&error) => {
+            Outcome::Rejected(failure::of_command(address, &error))
+        }
+        _ => Outcome::Lost(failure::of_command(address, &error)),
+    }
+}
+
+fn foreign(address: &Address) -> Outcome {
+    Outcome::Lost(unavailable(address, "its reply is not the script's"))
 }

@@ -1,204 +1,269 @@
-//! Opens connections, and says what Redis's errors mean for a limiter.
+//! Opens a connection, logs in, and finds out what kind of server is there.
 //!
 //! redis-rs's managed clients are not used: they send commands again after a lost connection,
-//! which would charge or refund twice.
+//! which would refund twice.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, MaybeDone, join_all, maybe_done};
 use redis::aio::MultiplexedConnection;
-use redis::io::tcp::TcpSettings;
-use redis::{
-    AsyncConnectionConfig, Client, ConnectionAddr, IntoConnectionInfo, ProtocolVersion, PushInfo,
-    RedisConnectionInfo, RedisError, RedisResult, Value,
-};
-use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use redis::{AsyncConnectionConfig, Cmd, FromRedisValue, RedisConnectionInfo, Value, cmd};
+use tokio::task::JoinSet;
 
-use crate::store::redis::Settings;
+use super::depth::MAX_BATCHES;
+use super::failure::{self, NEEDS_VERSION, SILENT, set_up, unavailable};
+use super::roaming::Peephole;
+use super::socket::{self, Socket};
+use super::waiting::within;
+use crate::store::redis::Credentials;
+use crate::store::redis::script::EvictionPolicy;
+use crate::store::redis::settings::Settings;
 use crate::store::redis::url::{Address, Sentinel};
 use crate::{Error, ErrorKind};
 
-/// DNS and TLS can take longer than a call may wait. The call gives up; the connection goes on.
-const MIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(10);
+const OLDEST_VERSION: u32 = 7;
 
-#[derive(Clone)]
 pub(super) struct Connection {
     pub(super) redis: MultiplexedConnection,
     pub(super) address: Arc<Address>,
-    pub(super) is_cluster: bool,
-    /// We subscribe to nothing, so all that arrives here is word that the connection is gone.
-    notices: Arc<UnboundedReceiver<PushInfo>>,
-    retired: Arc<AtomicBool>,
+    pub(super) mode: Mode,
+    pub(super) eviction: EvictionPolicy,
+    /// The limit for each question.
+    timeout: Duration,
+    /// Reads and writes while it is polled, and ends when the server hangs up.
+    driver: MaybeDone<BoxFuture<'static, ()>>,
+    peephole: Peephole,
+}
+
+/// What the server says that it is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mode {
+    Standalone,
+    Cluster,
+    /// It does not take `HELLO 3`, so it may well be a proxy.
+    Unknown,
 }
 
 impl Connection {
+    /// Tries `addresses` in turn, and leaves the one that worked first.
+    pub(super) async fn open_any(
+        settings: &Settings,
+        addresses: &mut [Address],
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        let mut failure = Error::config("the Redis URL names no server");
+        for tried in 0..addresses.len() {
+            match Self::open(settings, &addresses[0], timeout).await {
+                Ok(connection) => return Ok(connection),
+                // A wrong password says more than the next address being down.
+                Err(_) if tried > 0 && failure.kind() == ErrorKind::Config => {}
+                Err(error) => failure = error,
+            }
+            addresses.rotate_left(1);
+        }
+        Err(failure)
+    }
+
     /// Connects to the server at `address` or, if that is a sentinel, to the primary that it names.
-    pub(super) async fn open(settings: &Settings, address: &Address) -> Result<Self, Error> {
-        let address = match &settings.target.sentinel {
-            Some(sentinel) => &ask_sentinel(settings, address, sentinel).await?,
+    pub(super) async fn open(
+        settings: &Settings,
+        address: &Address,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        let target = &settings.target;
+        let address = match &target.sentinel {
+            Some(sentinel) => &ask_sentinel(settings, address, sentinel, timeout).await?,
             None => address,
         };
-        let greet = async {
-            let mut connection = dial(settings, address, &settings.target.login).await?;
-            let hello: HashMap<String, Value> =
-                redis::cmd("HELLO").query_async(&mut connection.redis).await?;
-            let says = |field: &str, text: &str| {
-                hello.get(field).is_some_and(|value| *value == Value::BulkString(text.into()))
-            };
-            connection.is_cluster = says("mode", "cluster");
-            Ok((says("mode", "sentinel"), says("role", "replica"), connection))
-        };
-        match within(settings, address, greet).await? {
-            (true, ..) => Err(Error::config(format!(
-                "{address} is a sentinel; use a URL like `redis+sentinel://{address}/mymaster`"
-            ))),
-            (_, true, connection) if !connection.is_cluster => {
-                Err(unavailable(address, "it is a read-only replica"))
-            }
-            (.., connection) => Ok(connection),
+        let socket = socket::open(settings, address, timeout).await?;
+        let login = credentials(settings).await?;
+        let mut questions = vec![cmd("HELLO"), cmd("INFO")];
+        questions[0].arg(3);
+        questions[1].arg("memory");
+        if target.database != 0 {
+            questions.push(cmd("SELECT"));
+            questions[2].arg(target.database);
         }
+        let (mut connection, replies) =
+            Self::greet(socket, address, timeout, login, questions).await?;
+        let mut replies = replies.into_iter();
+        let mut next = || replies.next().unwrap_or(Value::Nil);
+
+        connection.mode = read_hello(address, next())?;
+        connection.eviction =
+            EvictionPolicy::from_info(&String::from_redis_value(next()).unwrap_or_default());
+        read::<()>(address, next())?;
+        let may_be_node = connection.mode == Mode::Cluster
+            || connection.mode == Mode::Unknown && target.is_cluster;
+        if target.names_several_servers() && !may_be_node {
+            let cause = "the URL names several servers, but this one is not part of a cluster, so \
+                         replicas could each pick another; name one, or use `redis+sentinel://`";
+            return Err(set_up(address, cause));
+        }
+        Ok(connection)
     }
 
-    /// Whether the server has hung up, as it does on idle clients. Knowing that before sending
-    /// saves a call from failing in a way that cannot be retried.
-    pub(super) fn is_closed(&self) -> bool {
-        self.notices.is_closed() || !self.notices.is_empty() || self.retired.load(Relaxed)
+    /// Logs in and asks `questions`, all in one round trip.
+    async fn greet(
+        socket: Socket,
+        address: &Address,
+        timeout: Duration,
+        login: Option<Credentials>,
+        mut questions: Vec<Cmd>,
+    ) -> Result<(Self, Vec<Value>), Error> {
+        let Socket { stream, peephole, hang_up } = socket;
+        // With these settings redis-rs sends nothing of its own.
+        let info = RedisConnectionInfo::default().set_skip_set_lib_name();
+        let config = AsyncConnectionConfig::new()
+            .set_response_timeout(None)
+            .set_pipeline_buffer_size(MAX_BATCHES);
+        let (redis, driver) = MultiplexedConnection::new_with_config(&info, stream, config)
+            .await
+            .map_err(|error| failure::of_connection(address, &error))?;
+        let mut connection = Self {
+            redis,
+            address: Arc::new(address.clone()),
+            mode: Mode::Unknown,
+            eviction: EvictionPolicy::default(),
+            timeout,
+            driver: maybe_done(Box::pin(driver)),
+            peephole,
+        };
+
+        if let Some(Credentials { user, password }) = &login {
+            questions.insert(0, cmd("AUTH"));
+            questions[0].arg(user.as_deref().unwrap_or("default")).arg(password);
+        }
+        let replies = connection.ask_all(&questions).await;
+        // A server that hangs up may have said why first.
+        let first_error = replies.first().and_then(|reply| match (reply, &login) {
+            (Ok(Value::ServerError(error)), Some(login)) => {
+                Some(failure::of_login(address, error, &login.password))
+            }
+            (Ok(Value::ServerError(error)), None) if replies.iter().any(Result::is_err) => {
+                Some(failure::of_command(address, error))
+            }
+            _ => None,
+        });
+        if let Some(error) = first_error {
+            return Err(error);
+        }
+        let replies = replies.into_iter().skip(login.is_some().into()).collect::<Result<_, _>>();
+        Ok((connection, replies.map_err(|error| hang_up.explain(address, &error))?))
     }
 
-    /// Has the next batch open a new connection. Returns whether this is the first to say so.
-    pub(super) fn retire(&self) -> bool {
-        !self.retired.swap(true, Relaxed)
+    /// The server's replies, each of which may be an error of its own.
+    pub(super) async fn ask_all(&mut self, questions: &[Cmd]) -> Vec<Result<Value, Error>> {
+        let (redis, address, timeout) = (self.redis.clone(), self.address.clone(), self.timeout);
+        let ask = async |question: &Cmd| {
+            let reply = within(timeout, redis.clone().send_packed_command(question)).await;
+            let reply = reply.ok_or_else(|| unavailable(&address, SILENT))?;
+            reply.map_err(|error| failure::of_connection(&address, &error))
+        };
+        let mut replies = pin!(join_all(questions.iter().map(ask)));
+        poll_fn(|cx| {
+            let _ends_the_replies_too = self.drive(cx);
+            replies.as_mut().poll(cx)
+        })
+        .await
     }
+
+    pub(super) async fn query<T: FromRedisValue>(&mut self, question: &Cmd) -> Result<T, Error> {
+        let reply = self.ask_all(std::slice::from_ref(question)).await.pop();
+        read(&self.address, reply.unwrap_or(Ok(Value::Nil))?)
+    }
+
+    /// Ready once the connection is closed.
+    pub(super) fn drive(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.driver.poll_unpin(cx)
+    }
+
+    /// Only for a connection with nothing in flight, on which a server has no other reason to speak.
+    pub(super) fn has_hung_up(&self) -> bool {
+        self.peephole.has_news()
+    }
+}
+
+fn read<T: FromRedisValue>(address: &Address, reply: Value) -> Result<T, Error> {
+    match reply {
+        Value::ServerError(error) => Err(failure::of_command(address, &error)),
+        reply => T::from_redis_value(reply)
+            .map_err(|_| unavailable(address, "its reply is not what Redis would say")),
+    }
+}
+
+fn read_hello(address: &Address, reply: Value) -> Result<Mode, Error> {
+    // Nothing here needs RESP3, so a server that has it turned off will do.
+    if matches!(&reply, Value::ServerError(error) if matches!(error.code(), "NOPROTO" | "ERR")) {
+        return Ok(Mode::Unknown);
+    }
+    let hello: HashMap<String, Value> = read(address, reply)?;
+    let field = |name| {
+        hello
+            .get(name)
+            .and_then(|value| String::from_redis_value_ref(value).ok())
+            .unwrap_or_default()
+    };
+    let version = field("version");
+    let is_old = version
+        .split('.')
+        .next()
+        .and_then(|major| major.parse::<u32>().ok())
+        .is_some_and(|major| major < OLDEST_VERSION);
+    match (field("mode").as_str(), field("role").as_str()) {
+        ("sentinel", _) => Err(Error::config(format!(
+            "{address} is a sentinel; use a URL like `redis+sentinel://{address}/mymaster`"
+        ))),
+        _ if is_old => {
+            Err(set_up(address, format_args!("its version is {version:?}, and {NEEDS_VERSION}")))
+        }
+        ("cluster", _) => Ok(Mode::Cluster),
+        (_, "replica") => Err(unavailable(address, "it is a read-only replica")),
+        _ => Ok(Mode::Standalone),
+    }
+}
+
+/// Asked for anew on each connection, so that a rotated password is picked up.
+async fn credentials(settings: &Settings) -> Result<Option<Credentials>, Error> {
+    let from_url = settings.target.login.clone();
+    let Some(fetch) = settings.credentials.clone() else { return Ok(from_url) };
+    // As a task, so that a panic in the user's function is one failed connection.
+    let mut task = JoinSet::from_iter([async move { fetch().await }]);
+    let cause = match within(CREDENTIALS_TIMEOUT, task.join_next()).await.flatten() {
+        Some(Ok(Ok(Credentials { user, password }))) => {
+            return Ok(Some(Credentials {
+                user: user.or(from_url.and_then(|login| login.user)),
+                password,
+            }));
+        }
+        Some(Ok(Err(error))) => format!("failed: {error}"),
+        Some(Err(_)) => "panicked".to_owned(),
+        None => format!("took more than {CREDENTIALS_TIMEOUT:?}"),
+    };
+    Err(Error::config(format!("the function that was given to `RedisStore::credentials` {cause}")))
 }
 
 async fn ask_sentinel(
     settings: &Settings,
     address: &Address,
     sentinel: &Sentinel,
+    timeout: Duration,
 ) -> Result<Address, Error> {
-    let ask = async {
-        let mut connection = dial(settings, address, &sentinel.login).await?;
-        let mut question = redis::cmd("SENTINEL");
-        question.arg("GET-MASTER-ADDR-BY-NAME").arg(&sentinel.service);
-        question.query_async::<Option<(String, u16)>>(&mut connection.redis).await
-    };
-    let (host, port) = within(settings, address, ask).await?.ok_or_else(|| {
+    let socket = socket::open(settings, address, timeout).await?;
+    let mut question = cmd("SENTINEL");
+    question.arg("GET-MASTER-ADDR-BY-NAME").arg(&sentinel.service);
+    let (_, mut replies) =
+        Connection::greet(socket, address, timeout, sentinel.login.clone(), vec![question]).await?;
+    let primary: Option<(String, u16)> = read(address, replies.pop().unwrap_or(Value::Nil))?;
+    let (host, port) = primary.ok_or_else(|| {
         Error::config(format!("the sentinel at {address} knows no service {:?}", sentinel.service))
     })?;
     Ok(Address::Tcp(host, port))
-}
-
-async fn within<T>(
-    settings: &Settings,
-    address: &Address,
-    step: impl Future<Output = RedisResult<T>>,
-) -> Result<T, Error> {
-    match tokio::time::timeout(settings.timeout.max(MIN_CONNECT_TIMEOUT), step).await {
-        Ok(result) => result.map_err(|error| classify(address, &error)),
-        Err(_) => Err(unavailable(address, "connecting timed out")),
-    }
-}
-
-async fn dial(
-    settings: &Settings,
-    address: &Address,
-    login: &RedisConnectionInfo,
-) -> RedisResult<Connection> {
-    let endpoint = match address.clone() {
-        Address::Unix(path) => ConnectionAddr::Unix(path),
-        Address::Tcp(host, port) if settings.target.tls => {
-            ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None }
-        }
-        Address::Tcp(host, port) => ConnectionAddr::Tcp(host, port),
-    };
-    // Keepalive stops a NAT from silently dropping an idle connection.
-    let keepalive = redis::io::tcp::socket2::TcpKeepalive::new().with_time(Duration::from_secs(60));
-    let info = endpoint
-        .into_connection_info()?
-        .set_tcp_settings(TcpSettings::default().set_nodelay(true).set_keepalive(keepalive))
-        .set_redis_settings(
-            login.clone().set_protocol(ProtocolVersion::RESP3).set_skip_set_lib_name(),
-        );
-
-    #[cfg(feature = "redis-tls")]
-    let client =
-        if settings.target.tls { tls_client(settings, info)? } else { Client::open(info)? };
-    #[cfg(not(feature = "redis-tls"))]
-    let client = Client::open(info)?;
-
-    let (notify, notices) = unbounded_channel();
-    let config = AsyncConnectionConfig::new()
-        .set_connection_timeout(None)
-        .set_response_timeout(None)
-        .set_push_sender(notify);
-    Ok(Connection {
-        redis: client.get_multiplexed_async_connection_with_config(&config).await?,
-        address: Arc::new(address.clone()),
-        is_cluster: false,
-        notices: Arc::new(notices),
-        retired: Arc::default(),
-    })
-}
-
-#[cfg(feature = "redis-tls")]
-fn tls_client(settings: &Settings, info: redis::ConnectionInfo) -> RedisResult<Client> {
-    // rustls panics without a default provider. A program that has chosen its own keeps it.
-    let _already_chosen = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let root_cert = settings.root_certificates.clone();
-    Client::build_with_tls(info, redis::TlsCertificates { client_tls: None, root_cert })
-}
-
-pub(super) fn unavailable(server: impl std::fmt::Display, cause: &str) -> Error {
-    Error::new(ErrorKind::StoreUnavailable, format!("Redis at {server} is unavailable: {cause}"))
-}
-
-/// Tells what will pass from what someone must fix. Errors from inside a script have no code of
-/// their own, so this goes by the text.
-pub(super) fn classify(address: &Address, error: &RedisError) -> Error {
-    const DAMAGE: [&str; 3] = ["DAMAGED", "WRONGTYPE", "no such key"];
-    const SET_UP: [&str; 14] = [
-        "WRONGPASS",
-        "NOAUTH",
-        "NOPERM",
-        "no permissions",
-        "ACL",
-        "can't run this command",
-        "can't access",
-        "not allowed from script",
-        "unknown command",
-        "Unknown Redis command",
-        "Error compiling script",
-        "invalid peer certificate",
-        "DB index is out of range",
-        "not allowed in cluster mode",
-    ];
-    let text = error.to_string();
-    let mentions = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
-    if mentions(&DAMAGE) {
-        let message = format!(
-            "Redis at {address} holds a foreign or damaged value under this key; \
-             `Limiter::reset` removes it"
-        );
-        return Error::new(ErrorKind::StoreDamaged, message);
-    }
-    let is_client_set_up = matches!(
-        error.kind(),
-        redis::ErrorKind::AuthenticationFailed
-            | redis::ErrorKind::InvalidClientConfig
-            | redis::ErrorKind::Server(redis::ServerErrorKind::NoPerm)
-    );
-    if text.contains("HELLO") && mentions(&["unknown command", "support"]) {
-        // This reply quotes the command's arguments, and one of them is the password.
-        return Error::config(format!(
-            "{address} does not speak RESP3; Redis 7.0 or later is needed"
-        ));
-    }
-    if is_client_set_up || mentions(&SET_UP) {
-        return Error::config(format!(
-            "Redis at {address} is set up wrongly for this client: {text}"
-        ));
-    }
-    unavailable(address, &text)
 }

@@ -1,60 +1,39 @@
 //! The calls that wait for one server, served in turns so that no key can starve the others.
 
+use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::sync::oneshot;
+use foldhash::HashMap;
 
+use super::job::{Call, Job};
 use crate::Error;
-use crate::store::redis::script::{Answer, Request};
-use crate::store::redis::url::Address;
+use crate::store::redis::script::Answer;
 
 /// Past this, a bigger batch saves little and only holds Redis up for longer.
 const MAX_BATCH: usize = 64;
-/// About what a server works off within the default deadline.
-const MAX_WAITING: usize = 65_536;
+/// About what a server works off in the time that a call may wait by default.
+const MAX_WAITING: usize = 262_144;
 const MAX_WAITING_ALIKE: usize = MAX_WAITING / 4;
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Call {
-    pub(super) key: String,
-    pub(super) request: Request,
-    pub(super) manner: Manner,
-}
-
-/// While a cluster moves a slot, its keys are on two nodes and cannot share a script run.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Manner {
-    Batched,
-    Alone,
-    /// Alone, and after `ASKING`.
-    Asking,
-}
-
-#[derive(Clone)]
-pub(super) enum Outcome {
-    Answered(Answer),
-    Failed(Error),
-    /// The call did not run, so sending it again is safe.
-    Redirected(Option<Address>, Manner),
-}
-
-pub(super) type Waiter = oneshot::Sender<Outcome>;
-pub(super) type Job = (Arc<Call>, Waiter);
+/// Refunds wait for as long as an outage lasts, so only their number bounds their memory.
+const MAX_REFUNDS: usize = 262_144;
 
 #[derive(Default)]
 pub(super) struct Queue {
-    /// The callers of each distinct call, with their order of arrival.
-    lines: HashMap<Arc<Call>, VecDeque<(u64, Waiter)>>,
+    /// The callers of each distinct call, in their order of arrival.
+    lines: HashMap<Arc<Call>, VecDeque<Job>>,
     turns: VecDeque<Arc<Call>>,
     waiting: usize,
     arrivals: u64,
+    refunds: VecDeque<Job>,
+    /// No caller has been waiting since before this.
+    earliest: Duration,
 }
 
 impl Queue {
     pub(super) fn is_empty(&self) -> bool {
-        self.turns.is_empty()
+        self.turns.is_empty() && self.refunds.is_empty()
     }
 
     /// How many calls have ever been queued.
@@ -62,66 +41,109 @@ impl Queue {
         self.arrivals
     }
 
-    /// Queues a call, unless the queue is full.
-    pub(super) fn push(&mut self, call: Arc<Call>) -> Option<oneshot::Receiver<Outcome>> {
-        if self.waiting >= MAX_WAITING {
+    /// Queues a job, or gives it back if the queue is full.
+    pub(super) fn push(&mut self, mut job: Job) -> Option<Job> {
+        self.earliest = self.earliest.min(job.queued);
+        if job.is_refund() {
+            if self.refunds.len() >= MAX_REFUNDS {
+                return Some(job);
+            }
+            self.refunds.push_back(job);
             return None;
         }
-        let line = match self.lines.entry(call) {
-            Entry::Occupied(line) if line.get().len() >= MAX_WAITING_ALIKE => return None,
+        if self.waiting >= MAX_WAITING {
+            return Some(job);
+        }
+        let line = match self.lines.entry(job.call.clone()) {
+            Entry::Occupied(line) if line.get().len() >= MAX_WAITING_ALIKE => return Some(job),
             Entry::Occupied(line) => line.into_mut(),
             Entry::Vacant(place) => {
-                self.turns.push_back(place.key().clone());
-                place.insert(VecDeque::new())
+                self.turns.push_back(job.call.clone());
+                place.insert(VecDeque::with_capacity(1))
             }
         };
-        let (waiter, outcome) = oneshot::channel();
-        line.push_back((self.arrivals, waiter));
+        job.arrival = self.arrivals;
+        line.push_back(job);
         self.arrivals += 1;
         self.waiting += 1;
-        Some(outcome)
+        None
     }
 
-    /// Takes one caller from each line in turn. Those who have given up are left out, so a call
-    /// that timed out here is never sent.
+    /// Takes refunds first, because they make room, and then one caller from each line in turn.
+    /// Those who have given up are left out.
     pub(super) fn take_batch(&mut self) -> Vec<Job> {
-        let mut batch = Vec::with_capacity(self.waiting.min(MAX_BATCH));
+        let refunds = self.refunds.len().min(MAX_BATCH - self.waiting.min(MAX_BATCH / 2));
+        let mut batch = Vec::with_capacity(MAX_BATCH.min(refunds + self.waiting));
+        batch.extend(self.refunds.drain(..refunds));
         while batch.len() < MAX_BATCH
             && let Some(call) = self.turns.pop_front()
         {
-            let Entry::Occupied(mut line) = self.lines.entry(call.clone()) else { continue };
+            let Entry::Occupied(mut line) = self.lines.entry(call) else { continue };
             let next = line.get_mut().pop_front();
             if line.get().is_empty() {
                 line.remove();
             } else {
-                self.turns.push_back(call.clone());
+                self.turns.push_back(line.key().clone());
             }
-            if let Some((_, waiter)) = next {
-                self.waiting -= 1;
-                if !waiter.is_closed() {
-                    batch.push((call, waiter));
-                }
-            }
+            self.waiting -= usize::from(next.is_some());
+            batch.extend(next.filter(Job::is_awaited));
+        }
+        if self.turns.is_empty() {
+            self.give_back_memory();
         }
         batch
     }
 
     /// Gives a refusal to the callers who were already waiting to ask the same when it was sent.
     /// It is their exact answer too, and a flood on one key then costs Redis almost nothing.
-    pub(super) fn share_refusal(&mut self, call: &Call, refusal: &Outcome, sent_at_arrival: u64) {
+    pub(super) fn share_refusal(&mut self, call: &Call, refusal: &Answer, sent_at_arrival: u64) {
         let Some(line) = self.lines.get_mut(call) else { return };
-        let earlier = line.partition_point(|&(arrival, _)| arrival < sent_at_arrival);
+        let earlier = line.partition_point(|job| job.arrival < sent_at_arrival);
         self.waiting -= earlier;
-        for (_, waiter) in line.drain(..earlier) {
-            let _gave_up = waiter.send(refusal.clone());
-        }
+        line.drain(..earlier).for_each(|job| drop(job.answer(refusal.clone())));
     }
 
-    pub(super) fn fail_all(&mut self, error: &Error) {
-        self.turns.clear();
-        self.waiting = 0;
-        for (_, waiter) in self.lines.drain().flat_map(|(_, line)| line) {
-            let _gave_up = waiter.send(Outcome::Failed(error.clone()));
+    /// Lets go of the callers who came before `time`. Their refunds stay queued.
+    pub(super) fn release_before(&mut self, time: Duration, cause: impl FnOnce() -> Error) {
+        if time <= self.earliest {
+            return;
+        }
+        let (cause, mut earliest) = (cause(), Duration::MAX);
+        let mut stays = |job: &mut Job| {
+            if job.queued < time {
+                job.release(&cause);
+            } else {
+                earliest = earliest.min(job.queued);
+            }
+            job.is_awaited()
+        };
+        self.refunds.iter_mut().for_each(|refund| _ = stays(refund));
+        self.lines.retain(|_, line| {
+            line.retain_mut(&mut stays);
+            !line.is_empty()
+        });
+        self.turns.retain(|call| self.lines.contains_key(call));
+        self.waiting = self.lines.values().map(VecDeque::len).sum();
+        self.earliest = earliest;
+    }
+
+    pub(super) fn take_refunds(&mut self) -> impl Iterator<Item = Job> + use<> {
+        std::mem::take(&mut self.refunds).into_iter()
+    }
+
+    pub(super) fn take_all(&mut self) -> impl Iterator<Item = Job> + use<> {
+        let lines = std::mem::take(&mut self.lines);
+        (self.turns, self.waiting) = (VecDeque::new(), 0);
+        self.take_refunds().chain(lines.into_values().flatten())
+    }
+
+    /// A burst can leave tens of megabytes of empty tables behind.
+    fn give_back_memory(&mut self) {
+        const KEPT: usize = 64 * MAX_BATCH;
+        self.lines.shrink_to(KEPT);
+        self.turns.shrink_to(KEPT);
+        if self.refunds.is_empty() {
+            self.refunds.shrink_to(KEPT);
         }
     }
 }

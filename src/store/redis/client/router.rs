@@ -1,178 +1,172 @@
 //! Picks the server for each key. Only a cluster has more than one.
 
-use std::collections::{HashMap, HashSet};
-use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use foldhash::HashMap;
 use redis::cluster_routing::Slot;
-use redis::{FromRedisValue, Value};
-use tokio::time::Instant;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
 
-use super::connection::{classify, unavailable};
-use super::queue::{Call, Manner, Outcome};
+use super::batch::Grouping;
+use super::cluster::Shard;
+use super::connection::{Connection, Mode};
+use super::health::Health;
+use super::job::{Job, Routing};
 use super::server::Server;
-use crate::store::redis::Settings;
-use crate::store::redis::script::{Answer, Request};
+use crate::store::redis::settings::Settings;
 use crate::store::redis::url::Address;
-use crate::telemetry::Throttle;
-use crate::{Error, ErrorKind};
+use crate::telemetry::LostRefunds;
 
-/// A slot that moves during a call takes three: `TRYAGAIN`, `ASK` and `MOVED`.
-const MAX_REDIRECTS: usize = 8;
-const REFRESH_PAUSE: Duration = Duration::from_millis(200);
+type StartWorker = fn(&Arc<Router>, &Arc<Server>);
 
-pub(in crate::store::redis) struct Router {
-    settings: Arc<Settings>,
-    /// The server of the URL. On a cluster, it takes calls until the slots are known.
-    entry: Arc<Server>,
-    primaries: ArcSwap<HashMap<Slot, Arc<Server>>>,
+pub(super) struct Router {
+    pub(super) settings: Arc<Settings>,
+    /// The runtime on the client's thread.
+    pub(super) home: Handle,
+    pub(super) lost_refunds: Arc<LostRefunds>,
+    routes: ArcSwap<Routes>,
     nodes: Mutex<HashMap<Address, Arc<Server>>>,
-    refreshing: Arc<tokio::sync::Mutex<()>>,
-    config_lines: Throttle,
+    refresh: Notify,
+    is_cluster: AtomicBool,
+    /// Set for an endpoint that hides its shards, but still minds slots.
+    minds_slots: AtomicBool,
+    pub(super) health: Health,
+    start_worker: StartWorker,
+}
+
+struct Routes {
+    by_slot: HashMap<Slot, Arc<Server>>,
+    /// The server of the URL or, once a cluster's slots are known, one of its primaries.
+    otherwise: Arc<Server>,
 }
 
 impl Router {
-    pub(in crate::store::redis) fn new(settings: Arc<Settings>) -> Arc<Self> {
-        Arc::new(Self {
-            entry: Server::new(settings.clone(), settings.target.addresses.clone()),
+    pub(super) fn start(
+        settings: Arc<Settings>,
+        home: Handle,
+        lost_refunds: Arc<LostRefunds>,
+        start_worker: StartWorker,
+    ) -> Arc<Self> {
+        let otherwise = Arc::new(Server::new(settings.target.addresses.clone()));
+        let router = Arc::new(Self {
+            routes: ArcSwap::from_pointee(Routes { by_slot: HashMap::default(), otherwise }),
+            is_cluster: settings.target.is_cluster.into(),
             settings,
-            primaries: ArcSwap::default(),
+            home,
+            lost_refunds,
             nodes: Mutex::default(),
-            refreshing: Arc::default(),
-            config_lines: Throttle::default(),
-        })
+            refresh: Notify::new(),
+            minds_slots: false.into(),
+            health: Health::default(),
+            start_worker,
+        });
+        start_worker(&router, &router.routes.load().otherwise);
+        router
     }
 
-    pub(in crate::store::redis) async fn call(
-        self: &Arc<Self>,
-        key: String,
-        request: Request,
-    ) -> Result<Answer, Error> {
-        let deadline = Instant::now() + self.settings.timeout;
-        let mut call = Arc::new(Call { key, request, manner: Manner::Batched });
-        let mut server = self.owner(&call.key);
-        for _ in 0..MAX_REDIRECTS {
-            match server.call(&call, deadline).await {
-                Outcome::Answered(answer) => {
-                    if Arc::ptr_eq(&server, &self.entry) {
-                        self.refresh();
-                    }
-                    return Ok(answer);
-                }
-                Outcome::Failed(error) => {
-                    self.report(&error);
-                    if error.kind() == ErrorKind::StoreUnavailable {
-                        self.refresh();
-                    }
-                    return Err(error);
-                }
-                Outcome::Redirected(elsewhere, manner) => {
-                    self.refresh();
-                    server = elsewhere.map_or(server, |address| self.node(address));
-                    Arc::make_mut(&mut call).manner = manner;
-                }
-            }
+    pub(super) fn submit(&self, job: Job) {
+        // A server is retired only after the routes have stopped leading to it, so this ends.
+        let mut unplaced = Some(job);
+        while let Some(job) = unplaced {
+            let Routes { by_slot, otherwise } = &**self.routes.load();
+            let owner =
+                if by_slot.is_empty() { None } else { by_slot.get(&Slot::for_key(&job.call.key)) };
+            unplaced = owner.unwrap_or(otherwise).push(job);
         }
-        Err(unavailable("the cluster", "its nodes keep redirecting to each other"))
     }
 
-    /// An outage is logged when it starts and ends. What someone must fix is logged until they do.
-    fn report(&self, error: &Error) {
-        if error.kind() == ErrorKind::Config && self.config_lines.is_due() {
-            tracing::error!("configuration error: {error}");
+    /// Starts a job afresh that its server can no longer take.
+    pub(super) fn reroute(&self, mut job: Job) {
+        (job.tries, job.routing) = (0, Routing::Batched);
+        self.submit(job);
+    }
+
+    pub(super) fn grouping(&self, connection: &Connection) -> Grouping {
+        if self.is_cluster.load(Relaxed) {
+            Grouping::BySlot
+        } else if connection.mode == Mode::Unknown {
+            Grouping::Never
+        } else if self.minds_slots.load(Relaxed) {
+            Grouping::BySlot
         } else {
-            tracing::debug!("{error}");
+            Grouping::All
         }
     }
 
-    fn owner(&self, key: &str) -> Arc<Server> {
-        let primaries = self.primaries.load();
-        let owner = if primaries.is_empty() { None } else { primaries.get(&Slot::for_key(key)) };
-        owner.unwrap_or(&self.entry).clone()
+    pub(super) fn group_by_slot(&self) {
+        self.minds_slots.store(true, Relaxed);
+    }
+
+    /// Takes note of what a new connection has shown.
+    pub(super) fn connected(&self, connection: &Connection) {
+        self.health.connected(connection);
+        self.is_cluster.fetch_or(connection.mode == Mode::Cluster, Relaxed);
+        if self.routes.load().by_slot.is_empty() {
+            self.refresh();
+        }
+    }
+
+    /// The node that a redirection names.
+    pub(super) fn redirected(self: &Arc<Self>, to: Option<Address>) -> Option<Arc<Server>> {
+        self.is_cluster.store(true, Relaxed);
+        self.refresh();
+        to.map(|address| self.node(address))
+    }
+
+    /// On a cluster, has the slots read again.
+    pub(super) fn refresh(&self) {
+        if self.is_cluster.load(Relaxed) {
+            self.refresh.notify_one();
+        }
     }
 
     fn nodes(&self) -> MutexGuard<'_, HashMap<Address, Arc<Server>>> {
         self.nodes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn node(&self, address: Address) -> Arc<Server> {
-        let open = |address: &Address| Server::new(self.settings.clone(), vec![address.clone()]);
-        self.nodes().entry(address).or_insert_with_key(open).clone()
+    fn node(self: &Arc<Self>, address: Address) -> Arc<Server> {
+        let start = |address: &Address| {
+            let server = Arc::new(Server::new(vec![address.clone()]));
+            (self.start_worker)(self, &server);
+            server
+        };
+        self.nodes().entry(address).or_insert_with_key(start).clone()
     }
 
-    /// On a cluster, reads its slots again in the background, unless that was just done.
-    fn refresh(self: &Arc<Self>) {
-        if !self.entry.is_cluster() {
-            return;
+    pub(super) async fn refresh_wanted(&self) {
+        self.refresh.notified().await;
+    }
+
+    pub(super) fn is_down(&self, address: &Address) -> bool {
+        self.nodes().get(address).is_some_and(|node| node.is_down())
+    }
+
+    /// Routes by these shards from now on. There is at least one.
+    pub(super) fn adopt(self: &Arc<Self>, shards: &[Shard]) {
+        let by_slot = shards.iter().flat_map(|shard| {
+            let primary = self.node(shard.primary.clone());
+            shard.slots().map(move |slot| (slot, primary.clone()))
+        });
+        let routes =
+            Routes { by_slot: by_slot.collect(), otherwise: self.node(shards[0].primary.clone()) };
+        let before = self.routes.swap(Arc::new(routes));
+        if before.by_slot.is_empty() {
+            before.otherwise.retire().for_each(|job| self.reroute(job));
         }
-        let Ok(turn) = self.refreshing.clone().try_lock_owned() else { return };
-        let router = self.clone();
-        tokio::spawn(async move {
-            let mut servers: Vec<_> = router.nodes().values().cloned().collect();
-            servers.push(router.entry.clone());
-            fastrand::shuffle(&mut servers);
-            servers.sort_by_cached_key(|server| server.is_down());
-            for server in servers {
-                if let Some(shards) = router.read_slots(&server).await {
-                    router.adopt(shards);
-                    break;
-                }
-            }
-            tokio::time::sleep(REFRESH_PAUSE).await;
-            drop(turn);
-        });
+        // A primary that is down may have lost the slots of the refunds that wait for it.
+        let down: Vec<_> = self.nodes().values().filter(|node| node.is_down()).cloned().collect();
+        down.iter().flat_map(|node| node.take_refunds()).for_each(|job| self.reroute(job));
     }
 
-    async fn read_slots(&self, server: &Server) -> Option<Vec<Shard>> {
-        let mut connection = server.connection().await.ok()?;
-        let mut question = redis::cmd("CLUSTER");
-        let reply = question.arg("SLOTS").query_async::<Vec<Value>>(&mut connection.redis);
-        let Ok(reply) = tokio::time::timeout(self.settings.timeout, reply).await else {
-            connection.retire();
-            return None;
-        };
-        let shards = reply.inspect_err(|error| self.report(&classify(&connection.address, error)));
-        let shards = shards.ok()?.into_iter().map(|range| Shard::read(range, &connection.address));
-        shards.collect::<Option<Vec<_>>>().filter(|shards| !shards.is_empty())
-    }
-
-    /// Replicas are kept too: once a lone primary is gone, only they can say who took over.
-    fn adopt(&self, shards: Vec<Shard>) {
-        let primaries: HashSet<_> = shards.iter().map(|shard| &shard.nodes[0]).collect();
-        let named: HashSet<_> = shards.iter().flat_map(|shard| &shard.nodes).collect();
-        // A former primary that is down would otherwise be probed, and counted as down, for good.
-        self.nodes()
-            .retain(|at, node| primaries.contains(at) || named.contains(at) && !node.is_down());
-        named.into_iter().for_each(|address| drop(self.node(address.clone())));
-
-        let slots = shards.iter().flat_map(|shard| {
-            let primary = self.node(shard.nodes[0].clone());
-            shard.slots.clone().filter_map(Slot::new).map(move |slot| (slot, primary.clone()))
-        });
-        self.primaries.store(Arc::new(slots.collect()));
-    }
-}
-
-/// One range in the reply to `CLUSTER SLOTS`.
-struct Shard {
-    slots: RangeInclusive<u16>,
-    /// The primary, then its replicas.
-    nodes: Vec<Address>,
-}
-
-impl Shard {
-    fn read(range: Value, asked: &Address) -> Option<Self> {
-        let [first, last, nodes @ ..] = range.as_sequence()? else { return None };
-        let address = |node: &Value| {
-            let [host, port, ..] = node.as_sequence()? else { return None };
-            let host = Option::<String>::from_redis_value_ref(host).ok()?.unwrap_or_default();
-            Some(asked.neighbor(&host, u16::from_redis_value_ref(port).ok()?))
-        };
-        let nodes = nodes.iter().map(address).collect::<Option<Vec<_>>>()?;
-        let slots =
-            u16::from_redis_value_ref(first).ok()?..=u16::from_redis_value_ref(last).ok()?;
-        (!nodes.is_empty()).then_some(Self { slots, nodes })
+    /// A node without slots stays while it is up and nothing changes: it may be importing its first.
+    pub(super) fn retire_others(&self, shards: &[Shard], has_changed: bool) {
+        let is_primary = |address: &Address| shards.iter().any(|shard| shard.primary == *address);
+        let retired: Vec<_> = self
+            .nodes()
+            .extract_if(|address, node| !is_primary(address) && (has_changed || node.is_down()))
+            .collect();
+        retired.iter().flat_map(|(_, node)| node.retire()).for_each(|job| self.reroute(job));
     }
 }

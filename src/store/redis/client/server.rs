@@ -1,219 +1,156 @@
-//! One server: its connection, the tasks that work off its queue, and the probe when it is down.
+//! One server as callers see it: a queue, and whether the server is down.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::sync::Notify;
 
-use super::batch;
-use super::breaker::Breaker;
-use super::connection::{Connection, unavailable};
-use super::queue::{Call, Job, Manner, Outcome, Queue};
-use super::stagger::Stagger;
-use crate::store::redis::Settings;
-use crate::store::redis::script::Request;
+use super::failure::busy;
+use super::host::Host;
+use super::job::{Call, Job};
+use super::queue::Queue;
+use crate::Error;
+use crate::store::redis::script::Answer;
 use crate::store::redis::url::Address;
-use crate::{Error, ErrorKind, Quota};
-
-/// With a few batches in flight, Redis works on one while the next is being written.
-const MAX_SENDERS: usize = 4;
-const PROBE_PAUSE: Duration = Duration::from_millis(200);
 
 pub(super) struct Server {
-    settings: Arc<Settings>,
-    name: String,
-    /// Held across a reconnect, so that only one task dials.
-    link: tokio::sync::Mutex<Link>,
-    is_cluster: AtomicBool,
-    stagger: Stagger,
+    pub(super) name: String,
+    /// The ways to reach it.
+    pub(super) addresses: Vec<Address>,
     state: Mutex<State>,
-}
-
-struct Link {
-    /// The ways to reach the server, the last that worked first.
-    addresses: Vec<Address>,
-    connection: Option<Connection>,
+    wake_worker: Notify,
 }
 
 #[derive(Default)]
 struct State {
     queue: Queue,
-    breaker: Breaker,
-    /// Each sender and the probe hold a clone. Counting clones stays right even when a runtime
-    /// shuts down and drops them in mid-step.
-    senders: Arc<()>,
-    probes: Arc<()>,
+    /// What calls fail with while the server is down.
+    outage: Option<Error>,
+    /// Whether a cluster has moved all its slots to other servers.
+    is_retired: bool,
+    /// Whether the worker could send a call now. Otherwise, waking it would be wasted.
+    is_worker_idle: bool,
+    host: Host,
+    /// Runs only while the worker has something to wait for.
+    clock: Duration,
 }
 
 impl Server {
-    pub(super) fn new(settings: Arc<Settings>, addresses: Vec<Address>) -> Arc<Self> {
-        Arc::new(Self {
-            settings,
-            name: addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(","),
-            link: Link { addresses, connection: None }.into(),
-            is_cluster: AtomicBool::new(false),
-            stagger: Stagger::default(),
-            state: Mutex::default(),
-        })
-    }
-
-    /// Whether the server has said that it is a node of a cluster.
-    pub(super) fn is_cluster(&self) -> bool {
-        self.is_cluster.load(Relaxed)
-    }
-
-    pub(super) fn is_down(&self) -> bool {
-        self.state().breaker.outage().is_some()
+    pub(super) fn new(addresses: Vec<Address>) -> Self {
+        let name = addresses.iter().map(Address::to_string).collect::<Vec<_>>().join(",");
+        Self { name, addresses, state: Mutex::default(), wake_worker: Notify::new() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) async fn call(self: &Arc<Self>, call: &Arc<Call>, deadline: Instant) -> Outcome {
-        let outcome = self.queue_and_wait(call, deadline).await.unwrap_or_else(Outcome::Failed);
-        if matches!(outcome, Outcome::Failed(_)) {
-            self.probe_if_down(call);
-        }
-        outcome
-    }
-
-    async fn queue_and_wait(
-        self: &Arc<Self>,
-        call: &Arc<Call>,
-        deadline: Instant,
-    ) -> Result<Outcome, Error> {
-        let (outcome, successes, sender) = {
-            let mut state = self.state();
-            if let Some(error) = state.breaker.outage() {
-                return Err(error.clone());
-            }
-            let full = || unavailable(&self.name, "too many calls are waiting for it");
-            let outcome = state.queue.push(call.clone()).ok_or_else(full)?;
-            (outcome, state.breaker.successes(), seat(&state.senders, MAX_SENDERS))
-        };
-        if let Some(seat) = sender {
-            tokio::spawn(self.clone().send_batches(seat));
-        }
-        match tokio::time::timeout_at(deadline, outcome).await {
-            Ok(Ok(outcome)) => Ok(outcome),
-            _ => Err(self.timed_out(successes)),
-        }
-    }
-
-    fn timed_out(&self, successes_before: u64) -> Error {
-        let error = unavailable(&self.name, "it did not answer in time");
+    /// Takes a job, or gives it back if this server is retired.
+    pub(super) fn push(&self, mut job: Job) -> Option<Job> {
         let mut state = self.state();
-        // A server that answered others meanwhile is busy, not down.
-        if state.breaker.successes() == successes_before {
-            state.breaker.fail(&error);
+        if state.is_retired {
+            return Some(job);
         }
-        error
-    }
-
-    /// Sends what is waiting until nothing is. Nothing is held back to fill a batch: calls gather
-    /// only while earlier ones are in flight.
-    async fn send_batches(self: Arc<Self>, seat: Arc<()>) {
-        loop {
-            let connection = self.connection().await;
-            let (jobs, arrivals) = {
-                let mut state = self.state();
-                if let Err(error) = &connection {
-                    state.breaker.fail(error);
-                    state.queue.fail_all(error);
-                }
-                (state.queue.take_batch(), state.queue.arrivals())
-            };
-            if let (Ok(mut connection), false) = (connection, jobs.is_empty()) {
-                let calls: Vec<_> = jobs.iter().map(|(call, _)| call).collect();
-                let outcomes = self.send(&mut connection, &calls).await;
-                self.stagger.wait(jobs.len()).await;
-                self.deliver(jobs, outcomes, arrivals);
-            }
-            // The seat is given up under the lock, so that no call is queued unseen.
-            let state = self.state();
-            if state.queue.is_empty() {
-                return drop(seat);
+        // A job that is sent again keeps its time. Another server's clock means nothing here.
+        job.queued = if job.tries == 0 { state.clock } else { job.queued.min(state.clock) };
+        if let Some(outage) = &state.outage {
+            job.release(outage);
+            if !job.is_refund() {
+                return None;
             }
         }
+        let came_home = job.is_from_caller() && state.host.note_caller();
+        let turned_away = state.queue.push(job);
+        let should_wake = std::mem::take(&mut state.is_worker_idle) || came_home;
+        let guest = state.host.guest_waker().filter(|_| should_wake).cloned();
+        drop(state);
+        match guest {
+            Some(guest) => guest.wake(),
+            None if should_wake => self.wake_worker.notify_one(),
+            None => {}
+        }
+        if let Some(job) = turned_away {
+            job.fail(&busy(&self.name, "too many calls are waiting for it"));
+        }
+        None
     }
 
-    /// Sends a batch, and tells the breaker how it went.
-    async fn send(&self, connection: &mut Connection, calls: &[&Arc<Call>]) -> Vec<Outcome> {
-        let outcomes = batch::send(&self.settings, connection, calls).await;
-        let outcomes = outcomes.unwrap_or_else(|error| vec![Outcome::Failed(error); calls.len()]);
-        let failure = outcomes.iter().find_map(|outcome| match outcome {
-            Outcome::Failed(error) if error.kind() == ErrorKind::StoreUnavailable => Some(error),
-            _ => None,
-        });
-        match failure {
-            None => self.state().breaker.succeed(&self.name),
-            // The socket may be dead, or the server no longer the primary. That is one failure,
-            // however many batches were in flight.
-            Some(error) if connection.retire() => self.state().breaker.fail(error),
-            Some(_) => {}
-        }
-        outcomes
+    pub(super) fn clock(&self) -> Duration {
+        self.state().clock
     }
 
-    fn deliver(&self, jobs: Vec<Job>, outcomes: Vec<Outcome>, arrivals: u64) {
-        for ((call, waiter), outcome) in jobs.into_iter().zip(outcomes) {
-            if matches!(&outcome, Outcome::Answered(answer) if answer.is_refusal()) {
-                self.state().queue.share_refusal(&call, &outcome, arrivals);
-            }
-            let _gave_up = waiter.send(outcome);
-        }
+    /// Moves the clock on, and sheds the calls that have waited for longer than `max_wait`.
+    pub(super) fn tick(&self, tick: Duration, max_wait: Duration) -> Duration {
+        let mut state = self.state();
+        state.clock += tick;
+        let (now, cause) = (state.clock, || self.overdue());
+        state.queue.release_before(now.saturating_sub(max_wait), cause);
+        now
     }
 
-    pub(super) async fn connection(&self) -> Result<Connection, Error> {
-        let mut link = self.link.lock().await;
-        if let Some(connection) = link.connection.as_ref().filter(|held| !held.is_closed()) {
-            return Ok(connection.clone());
-        }
-        link.connection = None;
-        let mut failure = unavailable(&self.name, "it has no address");
-        for _ in 0..link.addresses.len() {
-            match Connection::open(&self.settings, &link.addresses[0]).await {
-                Ok(connection) => {
-                    self.is_cluster.store(connection.is_cluster, Relaxed);
-                    return Ok(link.connection.insert(connection).clone());
-                }
-                // A wrong password says more than the next address being down.
-                Err(_) if failure.kind() == ErrorKind::Config => {}
-                Err(error) => failure = error,
-            }
-            link.addresses.rotate_left(1);
-        }
-        Err(failure)
+    pub(super) fn overdue(&self) -> Error {
+        busy(&self.name, "a call waited too long for its turn")
     }
 
-    fn probe_if_down(self: &Arc<Self>, failed: &Call) {
-        let seat = {
-            let state = self.state();
-            state.breaker.outage().and_then(|_| seat(&state.probes, 1))
-        };
-        if let Some(seat) = seat {
-            // This charges nothing, but Redis refuses it whenever it would refuse a check.
-            let request = Request::usage(&Quota::per_second(1));
-            let call = Call { key: failed.key.clone(), request, manner: Manner::Alone };
-            tokio::spawn(probe(Arc::downgrade(self), Arc::new(call), seat));
-        }
+    /// Whether calls are waiting. If not, the next one ends [`Self::woken`].
+    pub(super) fn has_work(&self) -> bool {
+        let mut state = self.state();
+        state.is_worker_idle = state.queue.is_empty();
+        !state.is_worker_idle
     }
-}
 
-fn seat(seats: &Arc<()>, most: usize) -> Option<Arc<()>> {
-    (Arc::strong_count(seats) <= most).then(|| seats.clone())
-}
+    pub(super) async fn woken(&self) {
+        self.wake_worker.notified().await;
+    }
 
-/// Tries the server in the background, so that no request has to wait to find out.
-async fn probe(server: Weak<Server>, call: Arc<Call>, _seat: Arc<()>) {
-    while let Some(server) = server.upgrade().filter(|server| server.is_down()) {
-        match server.connection().await {
-            Ok(mut connection) => drop(server.send(&mut connection, &[&call]).await),
-            Err(error) => server.state().breaker.fail(&error),
-        }
-        drop(server);
-        tokio::time::sleep(PROBE_PAUSE).await;
+    pub(super) fn with_host<R>(&self, look: impl FnOnce(&mut Host) -> R) -> R {
+        look(&mut self.state().host)
+    }
+
+    pub(super) fn recall_session(&self) {
+        self.state().host.go_home();
+        self.wake_worker.notify_one();
+    }
+
+    /// The next batch, and how many calls had arrived when it was taken.
+    pub(super) fn take_batch(&self) -> (Vec<Job>, u64) {
+        let mut state = self.state();
+        (state.queue.take_batch(), state.queue.arrivals())
+    }
+
+    pub(super) fn share_refusal(&self, call: &Call, refusal: &Answer, sent_at_arrival: u64) {
+        self.state().queue.share_refusal(call, refusal, sent_at_arrival);
+    }
+
+    pub(super) fn is_down(&self) -> bool {
+        self.state().outage.is_some()
+    }
+
+    /// Fails every call with `cause` from now on, and holds refunds back.
+    pub(super) fn go_down(&self, cause: Error) {
+        let mut state = self.state();
+        state.queue.release_before(Duration::MAX, || cause.clone());
+        state.outage = Some(cause);
+    }
+
+    pub(super) fn come_up(&self) {
+        self.state().outage = None;
+    }
+
+    pub(super) fn take_refunds(&self) -> impl Iterator<Item = Job> + use<> {
+        self.state().queue.take_refunds()
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        self.state().is_retired
+    }
+
+    /// Ends the worker once its calls in flight are answered, and returns those that were waiting.
+    pub(super) fn retire(&self) -> impl Iterator<Item = Job> + use<> {
+        let mut state = self.state();
+        state.is_retired = true;
+        state.host.go_home();
+        self.wake_worker.notify_one();
+        state.queue.take_all()
     }
 }

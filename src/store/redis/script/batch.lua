@@ -26,8 +26,8 @@ end
 local function answer(key, last, request, index)
   local reply = last and request.plain_limit and check_plain(key, last, request)
   if reply then return reply end
-  -- A log made after a reset must not pass for the one before it. 0 is kept for "no log".
-  local generation = (seed + index) % (2 ^ 32 - 1) + 1
+  -- A new log must not pass for the one before it. Only a reset makes an even generation.
+  local generation = (seed + index) % 2 ^ 31 * 2 + 1
   if not last and request.plain_limit then return start_plain(key, request.reach, generation) end
   whole_rule = whole_rule or define_whole_rule()
   return whole_rule(key, last, request, generation)
@@ -36,9 +36,10 @@ end
 local function run(index)
   local key, text = KEYS[index], ARGV[index + 1] or ARGV[2]
   local request = requests[text] or parse(text)
-  if request.kind == RESET then
-    call('DEL', key)
-    return ''
+  if request.kind == RESET then return reset(key, request, (seed + index) % (2 ^ 31 - 1) * 2 + 2) end
+  if request.kind == EVICTION_POLICY then
+    local info = redis.pcall('INFO', 'memory')
+    return type(info) == 'string' and info:match('maxmemory_policy:(%S+)') or ''
   end
   local last = call('LINDEX', key, '-1')
   if last and #last < HEADER_BYTES then error('DAMAGED') end

@@ -12,13 +12,14 @@ local MAGIC, HEADER, HEADER_BYTES = 'sw1', '>c3I4BI4I7I7I7I7I2B', 43
 -- Lua hashes every byte that it is handed, so pages are small.
 local FIELD_BYTES, PAGE_FIELDS, PAGE_BYTES = 7, 16, 112
 
-local CHECK, USAGE, REFUND, RESET = 1, 2, 3, 4
+local CHECK, USAGE, REFUND, RESET, EVICTION_POLICY = 1, 2, 3, 4, 5
 
 -- Every call in a batch runs at this one reading of the clock.
 local reading, seed, ttl_margin = unpack('>ddd', ARGV[1])
 local is_redis_clock = reading < 0
 if is_redis_clock then
-  local time = call('TIME')
+  local time = redis.pcall('TIME')
+  if time.err then return redis.error_reply('NOTIME the script may not run TIME') end
   reading = time[1] * 1000000 + time[2]
 end
 

@@ -1,0 +1,147 @@
+//! What a log starts from when its key may have been evicted at the memory cap.
+
+use super::Log;
+use crate::decision::Tally;
+use crate::quota::{Nanos, Window};
+
+/// An upper bound for admissions whose own times are gone.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Summary {
+    pub(crate) units: u64,
+    /// None of them came later than this.
+    pub(crate) latest: Nanos,
+    pub(crate) retention: Nanos,
+}
+
+impl Summary {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self {
+            units: self.units.saturating_add(other.units),
+            latest: self.latest.max(other.latest),
+            retention: self.retention.max(other.retention),
+        }
+    }
+
+    pub(crate) fn expiry(&self) -> Nanos {
+        self.latest + self.retention
+    }
+}
+
+/// The most that a key can have used before it was evicted, in two parts, the older first.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Estimate(pub(crate) [Summary; 2]);
+
+impl Estimate {
+    pub(crate) fn total(&self) -> Summary {
+        self.0[0].plus(self.0[1])
+    }
+}
+
+pub(super) enum Inherited {
+    Counted(Estimate),
+    /// The key was reset. Its log must outlast the estimate, or it would inherit that again.
+    Forgiven {
+        units: u64,
+        until: Nanos,
+    },
+}
+
+impl Inherited {
+    pub(super) fn forgiven(estimate: Estimate, now: Nanos) -> Self {
+        // Shared counters take evictions for one retention, and then last for another.
+        let Summary { units, retention, .. } = estimate.total();
+        Self::Forgiven { units, until: now + 2 * retention }
+    }
+}
+
+/// How much would be lost by evicting a log.
+#[derive(Clone, Copy)]
+pub(crate) struct Weight {
+    pub(crate) entries: usize,
+    pub(crate) units: u64,
+    pub(crate) latest: Nanos,
+}
+
+impl Log {
+    /// Starts an empty log from `estimate`.
+    pub(crate) fn inherit(&mut self, estimate: Estimate, now: Nanos) {
+        self.retention = estimate.total().retention;
+        self.extras_mut(now).inherited = Some(Box::new(Inherited::Counted(estimate)));
+    }
+
+    #[inline]
+    fn inherited(&self) -> Option<&Inherited> {
+        self.extras.as_ref()?.inherited.as_deref()
+    }
+
+    /// The inherited parts that are dated `from` or later, the older first.
+    #[inline]
+    pub(super) fn inherited_from(&self, from: Nanos) -> impl Iterator<Item = &Summary> + Clone {
+        let parts = match self.inherited() {
+            Some(Inherited::Counted(Estimate(parts))) => &parts[..],
+            _ => &[],
+        };
+        parts.iter().filter(move |part| part.units > 0 && part.latest >= from)
+    }
+
+    pub(super) fn inherited_units(&self, from: Nanos) -> u64 {
+        self.inherited_from(from).fold(0, |units, part| part.units.saturating_add(units))
+    }
+
+    /// Adds what was inherited to the tally of the log's `own` entries, which are all newer.
+    pub(super) fn with_inherited(
+        &self,
+        own: Tally,
+        window: &Window,
+        cost: u64,
+        now: Nanos,
+    ) -> Tally {
+        let from = window.counts_from(now).max(self.kept_from(now));
+        let used = own.used.saturating_add(self.inherited_units(from));
+        let mut left = used;
+        let awaited = self.inherited_from(from).find(|part| {
+            left = left.saturating_sub(part.units);
+            window.fits(left, cost)
+        });
+        let wait_nanos = awaited.map_or(own.wait_nanos, |part| window.expiry(part.latest) - now);
+        Tally { used, wait_nanos }
+    }
+
+    /// Drops the inheritance if its time is up, and otherwise returns when it will be.
+    pub(super) fn tidy_inherited(&mut self, now: Nanos) -> Option<Nanos> {
+        let expiry = match self.inherited()? {
+            Inherited::Counted(estimate) => estimate.total().latest + self.retention,
+            Inherited::Forgiven { until, .. } => *until,
+        };
+        if expiry <= now {
+            self.extras_mut(now).inherited = None;
+        }
+        (expiry > now).then_some(expiry)
+    }
+
+    /// What the shared counters must add to cover this log.
+    pub(crate) fn summary(&self) -> Summary {
+        let own =
+            Summary { units: self.units_from(0), latest: self.newest(), retention: self.retention };
+        // They still hold what was inherited, unless a longer quota now keeps it for longer.
+        let outlived = self.inherited_from(0).filter(|part| part.retention < self.retention);
+        outlived.copied().fold(own, Summary::plus)
+    }
+
+    pub(crate) fn weight(&self) -> Weight {
+        let (units, latest) = match self.inherited() {
+            Some(Inherited::Forgiven { units, .. }) => (*units, 0),
+            Some(Inherited::Counted(estimate)) => (0, estimate.total().latest),
+            None => (0, 0),
+        };
+        Weight {
+            entries: self.len(),
+            units: self.units_from(0).max(units),
+            latest: self.newest().max(latest),
+        }
+    }
+
+    fn newest(&self) -> Nanos {
+        self.len().checked_sub(1).map_or(0, |last| self.times.get(last))
+    }
+}

@@ -1,0 +1,132 @@
+//! What Redis's errors mean for a limiter: what will pass, and what someone must fix.
+//!
+//! This goes by the error's code. Only `ERR`, which covers all kinds, is told apart by its text.
+
+use std::fmt::Display;
+
+use redis::{RedisError, ServerError};
+
+use crate::{Error, ErrorKind};
+
+pub(super) const SILENT: &str = "it did not answer in time";
+pub(super) const NEEDS_VERSION: &str = "Redis 7.0 or later, or Valkey, is needed";
+pub(super) const NEEDS_CLOCK: &str =
+    "where `TIME` cannot be allowed, give the store a `.clock(..)`";
+
+/// The server cannot run commands at present.
+const PASSING: [&str; 8] =
+    ["LOADING", "BUSY", "OOM", "READONLY", "CLUSTERDOWN", "MASTERDOWN", "MISCONF", "NOREPLICAS"];
+const FORBIDDEN: [&str; 8] = [
+    "noperm",
+    "no permissions",
+    "acl failure",
+    "can't run this command",
+    "can't access",
+    "not allowed",
+    "unknown command",
+    "unknown redis command",
+];
+
+pub(super) fn unavailable(server: impl Display, cause: impl Display) -> Error {
+    Error::new(ErrorKind::StoreUnavailable, format!("Redis at {server} is unavailable: {cause}"))
+}
+
+pub(super) fn busy(server: impl Display, cause: &str) -> Error {
+    Error::new(ErrorKind::StoreBusy, format!("Redis at {server} is busy: {cause}"))
+}
+
+pub(super) fn set_up(server: impl Display, cause: impl Display) -> Error {
+    Error::config(format!("Redis at {server} is set up wrongly for this client: {cause}"))
+}
+
+/// The server's words, without the arguments that it quotes: one of them may be a password.
+pub(super) fn words(error: &ServerError) -> String {
+    let details = error.details().unwrap_or("");
+    let details = details.split(", with args").next().unwrap_or(details);
+    format!("{} {details}", error.code()).replace(char::is_control, " ")
+}
+
+fn mentions(error: &ServerError, signs: &[&str]) -> bool {
+    let text = words(error).to_lowercase();
+    signs.iter().any(|sign| text.contains(sign))
+}
+
+/// What to do about an error that will not pass by itself.
+fn remedy(error: &ServerError) -> Option<&'static str> {
+    const ALLOW: &str = "allow it for this user";
+    let says = |signs: &[&str]| mentions(error, signs);
+    match error.code() {
+        "NOAUTH" | "WRONGPASS" => Some("check the user and the password"),
+        "NOPERM" => Some(ALLOW),
+        "DENIED" => Some("let it accept other hosts"),
+        // The script's own.
+        "NOTIME" => Some(NEEDS_CLOCK),
+        code if PASSING.contains(&code) => None,
+        _ if says(&["compil", "syntax error", "unexpected symbol"]) => {
+            Some("the script does not compile there, and Redis 7.0 or later, or Valkey, is needed")
+        }
+        _ if says(&["scripting", "lua"]) && says(&["disabled", "not enabled", "not supported"]) => {
+            Some("turn scripting on")
+        }
+        _ if says(&["db index", "in cluster mode"]) => Some("pick another database"),
+        _ if says(&["invalid password", "username-password"]) => {
+            Some("check the user and the password")
+        }
+        _ if says(&FORBIDDEN) => Some(ALLOW),
+        _ => None,
+    }
+}
+
+/// Whether the server turned the command away. A proxy's `ERR` may come after it has run.
+pub(super) fn did_not_run(error: &ServerError) -> bool {
+    PASSING.contains(&error.code()) || remedy(error).is_some()
+}
+
+pub(super) fn of_command(server: impl Display, error: &ServerError) -> Error {
+    explain(server, error, words(error))
+}
+
+/// For `AUTH`, whose error a proxy might fill with what it was sent.
+pub(super) fn of_login(server: impl Display, error: &ServerError, password: &str) -> Error {
+    let (text, start) = (words(error), password.chars().take(4).collect::<String>());
+    explain(
+        server,
+        error,
+        if text.contains(&start) { "it rejected the login".into() } else { text },
+    )
+}
+
+fn explain(server: impl Display, error: &ServerError, text: String) -> Error {
+    match remedy(error) {
+        Some(remedy) => set_up(server, format_args!("{text}; {remedy}")),
+        None => unavailable(server, text),
+    }
+}
+
+/// For an error inside the script, which wraps them all in one code.
+pub(super) fn of_key(server: impl Display, error: &ServerError) -> Error {
+    if mentions(error, &FORBIDDEN) {
+        let text = error.details().unwrap_or("");
+        return set_up(
+            server,
+            format_args!("{text}; `RedisStore::verify` names the commands to allow"),
+        );
+    }
+    let message = format!(
+        "Redis at {server} holds a foreign or damaged value under this key; `Limiter::reset` removes it"
+    );
+    Error::new(ErrorKind::StoreDamaged, message)
+}
+
+pub(super) fn of_connection(server: impl Display, error: &RedisError) -> Error {
+    // A parser's error quotes the bytes that it was given, which could be our own, echoed.
+    if error.is_io_error() {
+        unavailable(server, format_args!("the connection was lost ({error})"))
+    } else {
+        unavailable(server, "its reply is not in Redis's protocol")
+    }
+}
+
+pub(super) fn stopped() -> Error {
+    Error::config("the Redis client has stopped after a panic")
+}

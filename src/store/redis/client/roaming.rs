@@ -1,0 +1,93 @@
+//! A socket that any Tokio runtime can use. Tokio's own is served by the runtime that made it.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use redis::io::tcp::socket2::{SockRef, Socket};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::runtime::{Handle, Id};
+
+/// One of Tokio's sockets.
+pub(super) trait Movable: AsyncRead + AsyncWrite + Send + Unpin {
+    fn move_to_current_runtime(self: Box<Self>) -> io::Result<Box<dyn Movable>>;
+}
+
+impl Movable for tokio::net::TcpStream {
+    fn move_to_current_runtime(self: Box<Self>) -> io::Result<Box<dyn Movable>> {
+        Ok(Box::new(Self::from_std(self.into_std()?)?))
+    }
+}
+
+#[cfg(unix)]
+impl Movable for tokio::net::UnixStream {
+    fn move_to_current_runtime(self: Box<Self>) -> io::Result<Box<dyn Movable>> {
+        Ok(Box::new(Self::from_std(self.into_std()?)?))
+    }
+}
+
+pub(super) struct Roaming {
+    runtime: Id,
+    /// `None` after a move has failed.
+    stream: Option<Box<dyn Movable>>,
+}
+
+/// Looks at a socket without waiting for any runtime to.
+pub(super) struct Peephole(Socket);
+
+impl Peephole {
+    /// Whether the server has sent anything, or hung up.
+    pub(super) fn has_news(&self) -> bool {
+        let peeked = self.0.peek(&mut [MaybeUninit::uninit()]);
+        !peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    }
+}
+
+impl Roaming {
+    pub(super) fn new<S>(stream: S) -> io::Result<(Self, Peephole)>
+    where
+        S: Movable + 'static,
+        for<'s> SockRef<'s>: From<&'s S>,
+    {
+        let peephole = Peephole(SockRef::from(&stream).try_clone()?);
+        Ok((Self { runtime: Handle::current().id(), stream: Some(Box::new(stream)) }, peephole))
+    }
+
+    fn here(&mut self) -> io::Result<Pin<&mut Box<dyn Movable>>> {
+        let runtime = Handle::current().id();
+        if std::mem::replace(&mut self.runtime, runtime) != runtime {
+            self.stream = self.stream.take().map(Movable::move_to_current_runtime).transpose()?;
+        }
+        self.stream.as_mut().map(Pin::new).ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+}
+
+impl AsyncRead for Roaming {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.here()?.poll_read(cx, buffer)
+    }
+}
+
+impl AsyncWrite for Roaming {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.here()?.poll_write(cx, bytes)
+    }
+
+    /// A socket has no buffer of ours to flush.
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.here()?.poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,250 @@
+//! Works off a server's queue over one connection.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::{MaybeDone, maybe_done};
+
+use super::batch::{Batch, Outcome, RoundTrip};
+use super::connection::Connection;
+use super::depth::Depth;
+use super::failure::{SILENT, unavailable};
+use super::job::Job;
+use super::router::Router;
+use super::server::Server;
+use crate::Error;
+use crate::store::redis::OnFailure;
+use crate::store::redis::script::{Form, Kind};
+
+/// A slot that moves during a call takes three: `TRYAGAIN`, `ASK` and `MOVED`.
+const MAX_TRIES: u8 = 10;
+/// Redis is done with a smaller batch too soon for taking turns with it to matter.
+const MIN_BATCH_TO_YIELD: usize = 16;
+/// On a runtime with a long queue of its own, yielding would only add delay.
+const MAX_YIELD: Duration = Duration::from_millis(1);
+
+pub(super) struct Session {
+    router: Arc<Router>,
+    server: Arc<Server>,
+    connection: Connection,
+    depth: Depth,
+    in_flight: VecDeque<InFlight>,
+    /// Once this is set, nothing more is sent.
+    ending: Option<Ending>,
+    replies_this_tick: u32,
+    /// For how long the server has owed a reply and sent none.
+    silence: Duration,
+    yielded: Option<Instant>,
+}
+
+struct InFlight {
+    batch: Batch,
+    replies: MaybeDone<RoundTrip>,
+    sent: Instant,
+    sent_at_arrival: u64,
+    was_first: bool,
+}
+
+#[derive(Clone)]
+pub(super) enum Ending {
+    /// The server hung up or was retired, with nothing in flight.
+    Idle,
+    /// It failed a call for this key. A new connection will show whether it is down.
+    Failed {
+        key: String,
+    },
+    Silent(Error),
+}
+
+impl Session {
+    pub(super) fn new(router: Arc<Router>, server: Arc<Server>, connection: Connection) -> Self {
+        Self {
+            router,
+            server,
+            connection,
+            depth: Depth::new(),
+            in_flight: VecDeque::new(),
+            ending: None,
+            replies_this_tick: 0,
+            silence: Duration::ZERO,
+            yielded: None,
+        }
+    }
+
+    /// Sends and receives. Unless the server is silent, it ends only with nothing in flight.
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Ending> {
+        let may_yield = self.yielded.take().is_none_or(|since| since.elapsed() < MAX_YIELD);
+        loop {
+            self.send_batches(cx);
+            let is_closed = self.connection.drive(cx).is_ready();
+            match (&self.ending, self.in_flight.front_mut()) {
+                (Some(ending @ Ending::Silent(_)), _) | (Some(ending), None) => {
+                    return Poll::Ready(ending.clone());
+                }
+                (None, None) if is_closed || self.server.is_retired() => {
+                    return Poll::Ready(self.ending.insert(Ending::Idle).clone());
+                }
+                (None, None) => return Poll::Pending,
+                (_, Some(oldest)) => ready!(oldest.replies.poll_unpin(cx)),
+            }
+            // If the callers of several batches woke at once, their next calls would leave at once
+            // too, and Redis and this process would take turns to stand idle.
+            if self.deliver_oldest() >= MIN_BATCH_TO_YIELD && may_yield {
+                self.yielded = Some(Instant::now());
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+        }
+    }
+
+    /// Nothing is held back to fill a batch: calls gather only while the connection is full.
+    fn send_batches(&mut self, cx: &mut Context<'_>) {
+        while self.ending.is_none()
+            && self.depth.has_room(self.in_flight.len())
+            && self.server.has_work()
+        {
+            let was_first = self.in_flight.is_empty();
+            // A call that is written to a closed socket cannot be told from one that ran.
+            if was_first && self.connection.has_hung_up() {
+                self.ending = Some(Ending::Idle);
+                return;
+            }
+            let (jobs, sent_at_arrival) = self.server.take_batch();
+            if jobs.is_empty() {
+                continue;
+            }
+            let batch = Batch::new(jobs, self.router.grouping(&self.connection));
+            let mut replies = maybe_done(batch.send(&self.router.settings, &self.connection));
+            // The first poll hands the batch to the connection.
+            let _kept_if_done = replies.poll_unpin(cx);
+            self.in_flight.push_back(InFlight {
+                batch,
+                replies,
+                sent: Instant::now(),
+                sent_at_arrival,
+                was_first,
+            });
+        }
+    }
+
+    /// Returns how many jobs the batch had.
+    fn deliver_oldest(&mut self) -> usize {
+        let Some(mut oldest) = self.in_flight.pop_front() else { return 0 };
+        let Some(replies) = std::pin::Pin::new(&mut oldest.replies).take_output() else { return 0 };
+        (self.silence, self.replies_this_tick) =
+            (Duration::ZERO, self.replies_this_tick.saturating_add(1));
+        self.depth.answered(oldest.sent.elapsed(), oldest.was_first);
+        let (jobs, address) = (oldest.batch.jobs().count(), self.connection.address.clone());
+        oldest.batch.read(replies, &address, |job, outcome| {
+            self.settle(job, outcome, oldest.sent_at_arrival)
+        });
+        jobs
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    /// Moves time on, and returns how many replies the tick brought. While the session is away,
+    /// silence may be its host's, and so proves nothing yet.
+    pub(super) fn tick(&mut self, tick: Duration, is_away: bool) -> u32 {
+        let (queue_time, timeout) =
+            (self.router.settings.max_queue_time(), self.router.settings.timeout);
+        if self.is_waiting() {
+            self.silence += tick;
+        }
+        if self.silence > timeout && !is_away {
+            self.ending = Some(Ending::Silent(unavailable(&self.server.name, SILENT)));
+            return 0;
+        }
+        // A server that answers slowly but steadily is not down, and must not hold callers for ever.
+        let (now, cause) = (self.server.tick(tick, queue_time), self.server.overdue());
+        let overdue = self.jobs_in_flight().filter(|job| job.queued + queue_time + timeout < now);
+        overdue.for_each(|job| job.release(&cause));
+        std::mem::take(&mut self.replies_this_tick)
+    }
+
+    /// Lets the callers go. The session then ends when the last reply has come.
+    pub(super) fn abandon(&mut self, cause: &Error) {
+        self.jobs_in_flight().for_each(|job| job.release(cause));
+        self.ending = Some(Ending::Idle);
+    }
+
+    fn jobs_in_flight(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.in_flight.iter_mut().flat_map(|sent| sent.batch.jobs())
+    }
+
+    fn settle(&mut self, mut job: Job, outcome: Outcome, sent_at_arrival: u64) {
+        job.tries += 1;
+        match outcome {
+            Outcome::Answered(answer) => {
+                self.router.health.note_answer();
+                if job.call.request.is_refused_by(&answer) {
+                    self.server.share_refusal(&job.call, &answer, sent_at_arrival);
+                }
+                if let Some(refund) = job.answer(answer) {
+                    self.router.submit(Job::new(refund, None, &self.router.lost_refunds));
+                }
+            }
+            Outcome::KeyFailed(error) => {
+                self.router.health.report(&error);
+                job.fail(&error);
+            }
+            Outcome::Rejected(error) => self.retry_or_fail(job, &error, true),
+            Outcome::Lost(error) => {
+                let may_repeat = self.may_run_twice(&job);
+                self.retry_or_fail(job, &error, may_repeat);
+            }
+            Outcome::UnknownScript => {
+                job.form = Form::Source;
+                self.send_again(job, &self.server);
+            }
+            Outcome::CrossSlot => {
+                self.router.group_by_slot();
+                self.send_again(job, &self.server);
+            }
+            Outcome::Redirected(elsewhere, routing) => {
+                let server =
+                    self.router.redirected(elsewhere).unwrap_or_else(|| self.server.clone());
+                if !Arc::ptr_eq(&server, &self.server) {
+                    job.queued = server.clock();
+                }
+                job.routing = routing;
+                self.send_again(job, &server);
+            }
+        }
+    }
+
+    /// A check that runs twice may cost its client a unit. That is the lesser harm only where it
+    /// would otherwise be decided locally, although the server may be up.
+    fn may_run_twice(&self, job: &Job) -> bool {
+        match job.call.request.kind {
+            Kind::Check => self.router.settings.on_failure == OnFailure::LimitLocally,
+            Kind::Usage | Kind::EvictionPolicy => true,
+            Kind::Refund | Kind::Reset => false,
+        }
+    }
+
+    /// One failure is routine: a connection was cut, a primary has changed, a token has expired.
+    fn retry_or_fail(&mut self, mut job: Job, error: &Error, may_repeat: bool) {
+        self.ending.get_or_insert_with(|| Ending::Failed { key: job.call.key.clone() });
+        let has_failed_before = std::mem::replace(&mut job.has_failed, true);
+        if may_repeat && (job.is_refund() || !has_failed_before) {
+            self.send_again(job, &self.server);
+        } else {
+            self.router.health.report(error);
+            job.fail(&self.router.health.for_callers(error));
+        }
+    }
+
+    fn send_again(&self, job: Job, server: &Server) {
+        if job.tries >= MAX_TRIES {
+            job.fail(&unavailable(&server.name, "it keeps turning a call away"));
+        } else if let Some(job) = server.push(job) {
+            self.router.reroute(job);
+        }
+    }
+}

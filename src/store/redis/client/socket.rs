@@ -1,0 +1,107 @@
+//! Opens the byte stream under a connection: TCP, TLS or a Unix socket.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::future::select_ok;
+use redis::io::tcp::socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, lookup_host};
+
+use super::failure::{set_up, unavailable};
+use super::roaming::{Peephole, Roaming};
+use super::waiting::within;
+use crate::Error;
+use crate::store::redis::settings::Settings;
+use crate::store::redis::url::Address;
+
+/// A slow resolver is not a silent server, so it has a limit of its own.
+const DNS_TIMEOUT: Duration = Duration::from_secs(10);
+/// Stops a NAT from silently dropping an idle connection.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
+pub(super) struct Socket {
+    pub(super) stream: Box<dyn Stream>,
+    pub(super) peephole: Peephole,
+    pub(super) hang_up: HangUp,
+}
+
+/// What is known of why a server might take a connection, and then not answer the greeting.
+#[derive(Default)]
+pub(super) struct HangUp {
+    pub(super) is_tls: bool,
+    /// TLS 1.3 rejects a client only after the handshake, and the alert that says why can be lost.
+    pub(super) wanted_certificate: Arc<AtomicBool>,
+}
+
+impl HangUp {
+    pub(super) fn explain(&self, address: &Address, error: &Error) -> Error {
+        if self.wanted_certificate.load(Relaxed) {
+            let cause = "it asked for a TLS client certificate and then did not answer; if a \
+                         certificate is required, give `client_certificate` one that it trusts";
+            return set_up(address, cause);
+        }
+        // This is also what a load balancer does when the server behind it is down.
+        let tls = if self.is_tls { "" } else { "a TLS port needs `rediss://`, and " };
+        let hint = format!(
+            "{error}, at the greeting; {tls}a proxy must answer RESP3's `HELLO`, which twemproxy does not"
+        );
+        Error::new(error.kind(), hint)
+    }
+}
+
+#[cfg_attr(not(feature = "redis-tls"), expect(unused_variables))]
+pub(super) async fn open(
+    settings: &Settings,
+    address: &Address,
+    timeout: Duration,
+) -> Result<Socket, Error> {
+    let stream = match address {
+        Address::Tcp(host, port) => tcp(host, *port, timeout).await,
+        Address::Unix(path) => unix(path, timeout).await,
+    };
+    let (stream, peephole) = stream.map_err(|error| unavailable(address, error))?;
+    #[cfg(feature = "redis-tls")]
+    if let Some(host) = address.host().filter(|_| settings.target.tls) {
+        return super::tls::open(settings, (address, host), (stream, peephole), timeout).await;
+    }
+    Ok(Socket { peephole, stream: Box::new(stream), hang_up: HangUp::default() })
+}
+
+#[cfg(unix)]
+async fn unix(path: &Path, timeout: Duration) -> io::Result<(Roaming, Peephole)> {
+    Roaming::new(limited(timeout, "connecting", tokio::net::UnixStream::connect(path)).await?)
+}
+
+#[cfg(not(unix))]
+async fn unix(_path: &Path, _timeout: Duration) -> io::Result<(Roaming, Peephole)> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+async fn tcp(host: &str, port: u16, timeout: Duration) -> io::Result<(Roaming, Peephole)> {
+    let addresses = limited(DNS_TIMEOUT, "looking up its name", lookup_host((host, port))).await?;
+    let attempts: Vec<_> = addresses.map(|address| Box::pin(TcpStream::connect(address))).collect();
+    if attempts.is_empty() {
+        return Err(io::Error::other("its name has no address"));
+    }
+    let (stream, _slower) = limited(timeout, "connecting", select_ok(attempts)).await?;
+    stream.set_nodelay(true)?;
+    SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+    Roaming::new(stream)
+}
+
+pub(super) async fn limited<T>(
+    limit: Duration,
+    what: &str,
+    step: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    let timed_out = || Err(io::Error::new(io::ErrorKind::TimedOut, format!("{what} timed out")));
+    within(limit, step).await.unwrap_or_else(timed_out)
+}

@@ -1,0 +1,155 @@
+//! Reads and changes one key's value, within the table's cap.
+
+use std::hash::BuildHasher;
+use std::sync::atomic::Ordering::Relaxed;
+
+use spin::mutex::SpinMutexGuard;
+
+use super::shard::Shard;
+use super::{Expiring, Table};
+use crate::Error;
+use crate::log::{Estimate, NoRoom};
+use crate::quota::Nanos;
+use crate::store::id::LocalId;
+
+/// A shard is also swept before it grows. It then rests this long for every key in it, which keeps
+/// a flood from spending more than a sliver of its time on sweeps.
+const SWEEP_PAUSE_PER_KEY: Nanos = 50_000;
+
+impl<V: Expiring> Table<V> {
+    /// Locks the place of a key, whether or not it is known.
+    #[inline(always)]
+    pub(in crate::store) fn entry(&self, id: LocalId, reading: Nanos) -> Entry<'_, V> {
+        if reading >= self.next_sweep.load(Relaxed) {
+            self.sweep(reading);
+        }
+        let hash = self.hasher.hash_one(id.bits);
+        // The shard's own table uses the highest bits.
+        let mut shard = self.lock(hash as usize);
+        let (now, at) = (shard.advance_to(reading), shard.find(hash, id.bits));
+        Entry { table: self, shard, id, at, now }
+    }
+}
+
+/// A key's place in a [`Table`], locked.
+pub(in crate::store) struct Entry<'a, V: Expiring> {
+    table: &'a Table<V>,
+    shard: SpinMutexGuard<'a, Shard<V>>,
+    id: LocalId,
+    at: Option<usize>,
+    /// The time to judge at.
+    pub(in crate::store) now: Nanos,
+}
+
+impl<V: Expiring> Entry<'_, V> {
+    /// A known key's value, for changes that neither allocate nor free.
+    #[inline]
+    pub(in crate::store) fn known(&mut self) -> Option<&mut V> {
+        self.at.map(|at| self.shard.value(at))
+    }
+
+    /// What the shared counters hold for this key.
+    pub(in crate::store) fn estimate(&self) -> Option<Estimate> {
+        self.shard.estimate(self.id.limiter, self.table.hasher.hash_one(self.id.bits))
+    }
+
+    /// Runs `change` on the key's value. While it finds no room, others are evicted and it runs
+    /// again, so it must do nothing that counts before it fails.
+    #[inline]
+    pub(in crate::store) fn update<R>(
+        mut self,
+        change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
+    ) -> Result<R, Error> {
+        loop {
+            let result = match self.at {
+                Some(at) => self.resize(at, &change),
+                None => self.insert(&change),
+            };
+            if let Ok(result) = result {
+                self.keep_to_the_cap();
+                return Ok(result);
+            }
+            // One lock at a time, so that two threads that make room cannot deadlock.
+            let Self { table, shard, id, now, .. } = self;
+            drop(shard);
+            table.make_room(now)?;
+            self = table.entry(id, now);
+        }
+    }
+
+    /// Like [`Self::update`] for calls that add nothing, and so leave an unknown key unknown.
+    pub(in crate::store) fn visit<R>(mut self, visit: impl FnOnce(&mut V, Nanos) -> R) -> R {
+        let Some(at) = self.at else { return visit(&mut self.first_value(), self.now) };
+        let (result, expiry) = self.resize(at, |value, now| (visit(value, now), value.tidy(now)));
+        self.shard.expect_expiry(expiry.unwrap_or(self.now));
+        self.keep_to_the_cap();
+        result
+    }
+
+    /// Empties the key's value with `reset`, which is told what the shared counters hold for it.
+    pub(in crate::store) fn reset(
+        self,
+        reset: impl Fn(&mut V, Option<Estimate>, Nanos),
+    ) -> Result<(), Error> {
+        let estimate = self.estimate();
+        if estimate.is_none() {
+            self.visit(|value, now| reset(value, None, now));
+            return Ok(());
+        }
+        self.update(|value, now| {
+            reset(value, estimate, now);
+            Ok(())
+        })
+    }
+
+    /// A reset or a change of quota adds a few bytes without asking, so others make way afterwards.
+    #[inline]
+    fn keep_to_the_cap(self) {
+        drop(self.shard);
+        if !self.table.may_grow(0) {
+            let _emptied_meanwhile = self.table.make_room(self.now);
+        }
+    }
+
+    fn first_value(&self) -> V {
+        let mut value = V::default();
+        if let Some(estimate) = self.estimate() {
+            value.inherit(estimate, self.now);
+        }
+        value
+    }
+
+    #[inline(never)]
+    fn insert<R>(
+        &mut self,
+        change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
+    ) -> Result<R, NoRoom> {
+        let (table, id) = (self.table, self.id);
+        if self.shard.growth() > 0 {
+            table.account(&mut self.shard, |shard| shard.sweep(SWEEP_PAUSE_PER_KEY, &table.hasher));
+        }
+        let mut value = self.first_value();
+        let result = change(&mut value, self.now)?;
+        if let Some(expiry) = value.tidy(self.now) {
+            if !table.may_grow(self.shard.growth() + value.heap_bytes()) {
+                return Err(NoRoom);
+            }
+            table.account(&mut self.shard, |shard| shard.insert(id, value, expiry, &table.hasher));
+        }
+        Ok(result)
+    }
+
+    /// Runs a change that may allocate or free, and accounts for that.
+    #[inline]
+    fn resize<R>(&mut self, at: usize, change: impl FnOnce(&mut V, Nanos) -> R) -> R {
+        let value = self.shard.value(at);
+        let (before, result) = (value.heap_bytes(), change(value, self.now));
+        let after = value.heap_bytes();
+        if after != before {
+            let resize =
+                |shard: &mut Shard<V>| shard.value_bytes = shard.value_bytes + after - before;
+            self.table.account(&mut self.shard, resize);
+        }
+        result
+    }
+}

@@ -1,0 +1,45 @@
+//! Picks the keys that a full shard evicts.
+
+use foldhash::HashMap;
+
+use crate::log::Weight;
+use crate::store::id::LimiterTag;
+
+pub(super) struct Candidate {
+    /// The key's place in its shard.
+    pub(super) at: usize,
+    pub(super) limiter: LimiterTag,
+    pub(super) weight: Weight,
+}
+
+/// The lightest keys of one limiter, the oldest first among equals. It is at least one key, and
+/// at most a quarter of that limiter's.
+pub(super) fn choose(mut candidates: Vec<Candidate>) -> Vec<Candidate> {
+    // Units of different limiters do not compare: 900 tokens may be less than 5 logins.
+    let flooded = most_flooded(&candidates);
+    candidates.retain(|candidate| Some(candidate.limiter) == flooded);
+    if candidates.is_empty() {
+        return candidates;
+    }
+    // Ties are spread over the table. Emptying one end of it would crowd the rest, once it shrinks.
+    let order = |Candidate { at, weight, .. }: &Candidate| {
+        (weight.units.max(1), weight.latest, at.reverse_bits())
+    };
+    let last = (candidates.len() - 1) / 4;
+    candidates.select_nth_unstable_by_key(last, order);
+    candidates.truncate(last + 1);
+
+    // If light keys are fewer than a quarter, heavy ones must not make up the number.
+    let (light, ..) = order(candidates.select_nth_unstable_by_key(last / 4, order).1);
+    candidates.retain(|candidate| candidate.weight.units <= light.saturating_mul(2));
+    candidates
+}
+
+/// The limiter with the most keys, where a key counts for less the more entries it has.
+fn most_flooded(candidates: &[Candidate]) -> Option<LimiterTag> {
+    let mut scores = HashMap::<LimiterTag, f64>::default();
+    for Candidate { limiter, weight, .. } in candidates {
+        *scores.entry(*limiter).or_default() += 1.0 / weight.entries.max(1) as f64;
+    }
+    scores.into_iter().max_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(limiter, _)| limiter)
+}

@@ -1,5 +1,8 @@
 //! What the benchmarks share.
 
+#[path = "../../tests/redis/relay.rs"]
+mod relay;
+
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
@@ -8,6 +11,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use tower_sliding_window::{Limiter, MemoryStore, Quota};
+
+pub use self::relay::Relay;
 
 /// Whether a row was asked for. The first argument, if any, is a part of the rows' names.
 pub fn wanted(row: &str) -> bool {
@@ -94,6 +99,7 @@ impl Clock {
 /// A `redis-server` on a free loopback port.
 pub struct Redis {
     pub url: String,
+    pub port: u16,
     process: Child,
     _folder: tempfile::TempDir,
 }
@@ -121,7 +127,12 @@ impl Redis {
             .stdout(Stdio::null())
             .spawn()
             .expect("this benchmark needs `redis-server`");
-        let redis = Self { url: format!("redis://{address}"), process, _folder: folder };
+        let redis = Self {
+            url: format!("redis://{address}"),
+            port: address.port(),
+            process,
+            _folder: folder,
+        };
         wait_until(|| TcpStream::connect(address).is_ok());
         redis
     }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use bench::{Clock, admits, limiter, table};
+use bench::{Clock, admits, limiter, ready, table};
 use futures_util::FutureExt;
 use governor::{Quota, RateLimiter};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
@@ -34,6 +34,7 @@ fn main() {
     for requests_per_key in [1, 100] {
         past_the_cap(requests_per_key);
     }
+    newcomers_after_a_flood();
 }
 
 fn allocations() {
@@ -109,11 +110,26 @@ fn past_the_cap(requests_per_key: u32) {
     let limiter = limiter("100/min", Clock::default().store().max_bytes(CAP));
     let mut peak = 0.0_f64;
     for key in (0..requests_per_key).flat_map(|_| 0..500_000) {
-        let _full_or_not = limiter.check(key).now_or_never();
+        admits(&limiter, key);
         peak = peak.max(held(&region));
     }
     let times = peak / CAP as f64;
     println!(
         "| 500,000 keys of {requests_per_key} requests against a 16 MiB cap | at most {times:.2}x the cap | no cap |"
     );
+}
+
+fn newcomers_after_a_flood() {
+    let limiter = limiter("100/day", Clock::default().store().max_bytes(16 << 20));
+    let used = |key: u64| ready(limiter.usage(("new", key))).unwrap().used();
+    let mut keys = 0;
+    for flood in [300_000, 1_000_000, 3_000_000, 10_000_000, 30_000_000] {
+        (keys..flood).for_each(|key| _ = admits(&limiter, key));
+        keys = flood;
+        let counts: Vec<_> = (0..10_000).map(used).collect();
+        let (mean, most) = (counts.iter().sum::<u64>() as f64 / 1e4, counts.iter().max().unwrap());
+        println!(
+            "| a new key after {flood} others against a 16 MiB cap | starts at {mean:.2}, at most {most} | no cap |"
+        );
+    }
 }

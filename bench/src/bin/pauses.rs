@@ -41,4 +41,10 @@ fn main() {
         let governor = RateLimiter::keyed(Quota::per_minute(NonZeroU32::new(100).unwrap()));
         report(&format!("governor: {keys} keys arrive"), keys, |key| _ = governor.check_key(&key));
     }
+    for (mebibytes, keys) in [(16, 3_000_000), (512, 20_000_000)] {
+        let ours = limiter("100/day", Clock::default().store().max_bytes(mebibytes << 20));
+        report(&format!("{keys} keys flood a cap of {mebibytes} MiB"), keys, |key| {
+            _ = admits(&ours, key)
+        });
+    }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bench::{Redis, in_turns, median, table, wanted};
+use bench::{Redis, Relay, in_turns, median, table, wanted};
 use futures_util::future::join_all;
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
@@ -210,7 +210,17 @@ fn main() {
         },
     );
 
+    bench.row("median latency, one call every 60 ms, µs", Quota::per_hour(100), 3, |who| {
+        bench.redis.query::<()>(&["FLUSHALL"]);
+        let lone_call = |_| {
+            std::thread::sleep(Duration::from_millis(60));
+            bench.drive(who, 1, 1, 1, true)[0]
+        };
+        1e6 * median((0..25).map(lone_call).collect())
+    });
+
     refunds(&bench);
+    distance(&bench);
 
     // On a cluster, keys in different slots cannot share a run of the script.
     let bench = Bench { redis: Redis::start_as_cluster(), ..bench };
@@ -241,6 +251,32 @@ fn refunds(bench: &Bench) {
         };
         if wanted(&name) {
             println!("| {name} | {:.0} | | |", in_turns(5, [&mut refund])[0]);
+        }
+    }
+}
+
+/// With default settings, and enough callers to fill the round trip.
+fn distance(bench: &Bench) {
+    let relay = Relay::before(bench.redis.port);
+    let rate = |url: &str, callers: u64| {
+        let store = RedisStore::open(url).unwrap();
+        let who = Contender::Ours(Limiter::with_store("api", Quota::per_hour(9_999), store));
+        bench.refill(&who, KEYS, 1);
+        let start = Instant::now();
+        bench.drive(&who, callers, KEYS, 5 * CALLS, true);
+        5.0 * CALLS as f64 / start.elapsed().as_secs_f64()
+    };
+    for (millis, callers) in [(1, 1_024), (20, 8_192), (100, 32_768)] {
+        let name = format!(
+            "decisions a second {millis} ms away with {callers} callers, against loopback with 256"
+        );
+        relay.delay(Duration::from_millis(millis));
+        if wanted(&name) {
+            let [far, near] = in_turns(
+                3,
+                [&mut || rate(&relay.url, callers), &mut || rate(&bench.redis.url, 256)],
+            );
+            println!("| {name} | {far:.0} | {near:.0} | {:.2} |", far / near);
         }
     }
 }

@@ -23,18 +23,15 @@ async fn blocked_clients_stay_blocked_through_a_flood_until_a_reset() {
         }
         assert_eq!(admitted(&a, 100, 3).await, 3);
 
-        // The other keys are written directly, which is far quicker in a debug build.
-        let flood =
-            "for i = 1, 10000 do redis.call('SET', ARGV[1] .. i, ('x'):rep(200), 'EX', 999) end";
-        // Redis evicts by sampling, so a few logs escape for a very long time.
-        let mut rounds = 0;
-        while rounds < 40 || server.query::<Vec<String>>("KEYS sliding*").len() > 25 {
-            redis::Script::new(flood)
-                .arg(format!("{rounds}:"))
-                .invoke::<()>(&mut server.admin())
-                .unwrap();
-            rounds += 1;
-            assert!(rounds < 300, "the logs were not evicted");
+        // The other keys are written directly, which is far quicker in a debug build. Redis evicts
+        // by sampling, so a few logs escape for a very long time.
+        let (mut others, value) = (0, "x".repeat(200));
+        while others < 400_000 || server.query::<Vec<String>>("KEYS sliding*").len() > 25 {
+            let mut flood = redis::pipe();
+            (others..others + 10_000).for_each(|key| _ = flood.set_ex(key, &value, 999));
+            flood.exec(&mut server.admin()).unwrap();
+            others += 10_000;
+            assert!(others < 3_000_000, "the logs were not evicted");
         }
 
         for client in 0..100 {

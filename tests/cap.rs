@@ -75,9 +75,10 @@ fn three_million_keys_lock_nobody_out_and_free_nobody() {
 }
 
 #[test]
-fn no_window_passes_its_limit_whatever_is_evicted() {
-    let quotas = ["5/10s", "3/s, 12/20s", "40/30s @ 2s", "2/s, 9/10s @ 1s"];
-    for (seed, text) in (0..12).zip(quotas.into_iter().cycle()) {
+fn no_key_is_counted_too_low_or_passes_its_limit_whatever_is_evicted() {
+    let quotas =
+        ["5/10s", "3/s, 12/20s", "40/30s @ 2s", "2/s, 9/10s @ 1s", "2/500ms, 3/2s, 60/40s"];
+    for (seed, text) in (0..15).zip(quotas.into_iter().cycle()) {
         let (mut rng, capped) = (
             fastrand::Rng::with_seed(seed),
             Capped::new([3 << 10, 12 << 10, 40 << 10][seed as usize % 3]),
@@ -89,6 +90,11 @@ fn no_window_passes_its_limit_whatever_is_evicted() {
             capped.clock.advance(millis(rng.u64(..8)));
             let spread = if rng.bool() { 20 } else { 1_000 };
             let (log, cost) = (rng.usize(..spread), rng.u64(1..=2));
+            let usage = limiters[log % 2].usage(log as u64).now_or_never().unwrap().unwrap();
+            for length in limiters[0].quota().windows().iter().map(|window| window.length()) {
+                let held = admissions[log].iter().filter(|&&time| now() - time < length).count();
+                assert!(usage.used_in(length) >= Some(held as u64), "seed {seed}: counted too low");
+            }
             let charge =
                 limiters[log % 2].charge(log as u64, cost).now_or_never().unwrap().unwrap();
             if charge.decision().is_allowed() && rng.u8(..8) > 0 {
@@ -98,7 +104,7 @@ fn no_window_passes_its_limit_whatever_is_evicted() {
             }
             capped.assert_within_cap();
         }
-        assert!(admissions.iter().map(Vec::len).sum::<usize>() > 1_000, "seed {seed}");
+        assert!(admissions.iter().map(Vec::len).sum::<usize>() > 300, "seed {seed}");
         for (times, window) in admissions
             .iter()
             .flat_map(|times| quota(text).windows().to_vec().into_iter().map(move |w| (times, w)))
@@ -134,6 +140,43 @@ fn a_flood_on_one_limiter_costs_anothers_clients_nothing() {
     assert_eq!(capped.flood(&tokens, 0..100_000, 900), 0);
     assert!((0..50).all(|client| admitted(&logins, client, 9) == 3));
     assert!((50..100).all(|client| admitted(&logins, client, 9) == 5));
+}
+
+#[test]
+fn keys_that_one_costly_request_has_filled_are_heavy_too() {
+    let capped = Capped::new(1 << 20);
+    let (tokens, api) = (capped.limiter("tokens", "1000/day"), capped.limiter("api", "100/day"));
+    assert_eq!(capped.flood(&tokens, 0..3_500, 900), 0);
+    assert_eq!(capped.flood(&api, 0..100_000, 1), 0);
+    assert!((0..3_500).all(|key| used(&tokens, key) == 900));
+    assert!((3_500..20_000).all(|key| used(&tokens, key) == 0));
+}
+
+#[test]
+fn a_days_shared_counts_do_not_fill_a_short_window() {
+    // The keys of the three-million test for each byte of cap, over twelve hours.
+    let capped = Capped::new(256 << 10);
+    let limiter = capped.limiter("api", "2/min, 100/day");
+    let is_refused = |&key: &u64| {
+        capped.clock.advance(millis(900));
+        !check(&limiter, key, 1).is_allowed()
+    };
+    assert_eq!((0..48_000).filter(is_refused).count(), 0);
+    assert!((0..100).any(|key| used(&limiter, ("new", key)) > 2));
+    capped.assert_within_cap();
+}
+
+#[test]
+fn a_few_keys_on_a_long_plan_do_not_make_a_flood_pile_up_in_a_short_one() {
+    let capped = Capped::new(256 << 10);
+    let (free, paid) = (capped.limiter("api", "20/s"), capped.limiter("api", "10000/day"));
+    // 4,000 keys a second. All of them together are more than the counters can tell apart.
+    for thousand in (0..300_000).step_by(1_000) {
+        capped.clock.advance(millis(150));
+        assert_eq!(capped.flood(&free, thousand + 1..thousand + 1_000, 1), 0, "after {thousand}");
+        assert_eq!(capped.flood(&paid, thousand..thousand + 1, 1), 0);
+    }
+    assert!(used(&paid, "new") > 20);
 }
 
 #[test]

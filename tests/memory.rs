@@ -221,8 +221,8 @@ fn clean_up_in_the_tick_of_a_reset_does_not_revive_an_old_receipt() {
 fn a_full_log_takes_eight_bytes_a_request_and_shrinks_when_traffic_does() {
     let (limiter, store, clock) = set_up(quota("1100/min"), ROOMY);
     assert!((0..1_100).all(|_| admits(&limiter, "key")));
-    // The table has two slots of 66 bytes, and the oldest entry lives in one.
-    assert_eq!(store.bytes_held(), 132 + 8 * 1_099);
+    // The table has two slots of 67 bytes, and the oldest entry lives in one.
+    assert_eq!(store.bytes_held(), 134 + 8 * 1_099);
     for _ in 0..16 {
         clock.advance(secs(10));
         admits(&limiter, "key");

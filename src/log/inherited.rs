@@ -27,13 +27,20 @@ impl Summary {
     }
 }
 
-/// The most that a key can have used before it was evicted, in two parts, the older first.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Estimate(pub(crate) [Summary; 2]);
+/// The most that a key can have used before it was evicted, in parts, the oldest first.
+#[derive(Clone)]
+pub(crate) struct Estimate(Box<[Summary]>);
 
 impl Estimate {
-    pub(crate) fn total(&self) -> Summary {
-        self.0[0].plus(self.0[1])
+    /// `None` if the parts hold nothing.
+    pub(crate) fn new(mut parts: Vec<Summary>) -> Option<Self> {
+        parts.retain(|part| part.units > 0);
+        parts.sort_by_key(|part| part.latest);
+        (!parts.is_empty()).then(|| Self(parts.into()))
+    }
+
+    fn total(&self) -> Summary {
+        self.0.iter().copied().fold(Summary::default(), Summary::plus)
     }
 }
 
@@ -47,7 +54,12 @@ pub(super) enum Inherited {
 }
 
 impl Inherited {
-    pub(super) fn forgiven(estimate: Estimate, now: Nanos) -> Self {
+    pub(super) fn heap_bytes(&self) -> usize {
+        size_of::<Self>()
+            + if let Self::Counted(Estimate(parts)) = self { size_of_val(&**parts) } else { 0 }
+    }
+
+    pub(super) fn forgiven(estimate: &Estimate, now: Nanos) -> Self {
         // Shared counters take evictions for one retention, and then last for another.
         let Summary { units, retention, .. } = estimate.total();
         Self::Forgiven { units, until: now + 2 * retention }
@@ -74,14 +86,14 @@ impl Log {
         self.extras.as_ref()?.inherited.as_deref()
     }
 
-    /// The inherited parts that are dated `from` or later, the older first.
+    /// The inherited parts that are dated `from` or later, the oldest first.
     #[inline]
     pub(super) fn inherited_from(&self, from: Nanos) -> impl Iterator<Item = &Summary> + Clone {
         let parts = match self.inherited() {
             Some(Inherited::Counted(Estimate(parts))) => &parts[..],
             _ => &[],
         };
-        parts.iter().filter(move |part| part.units > 0 && part.latest >= from)
+        parts.iter().filter(move |part| part.latest >= from)
     }
 
     pub(super) fn inherited_units(&self, from: Nanos) -> u64 {

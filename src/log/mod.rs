@@ -211,7 +211,7 @@ impl Log {
     }
 
     /// Empties the log, and forgives what the shared counters hold for its key.
-    pub(crate) fn reset(&mut self, estimate: Option<Estimate>, now: Nanos) {
+    pub(crate) fn reset(&mut self, estimate: Option<&Estimate>, now: Nanos) {
         let generation = self.stamp(now).generation + 1;
         *self = Self::default();
         let extras = self.extras_mut(now);
@@ -222,7 +222,7 @@ impl Log {
     #[inline]
     pub(crate) fn heap_bytes(&self) -> usize {
         let extras = |extras: &Extras| {
-            let inherited = extras.inherited.as_deref().map_or(0, size_of_val);
+            let inherited = extras.inherited.as_deref().map_or(0, Inherited::heap_bytes);
             size_of::<Extras>() + extras.costs.before.heap_bytes() + inherited
         };
         self.times.heap_bytes() + self.extras.as_deref().map_or(0, extras)

@@ -24,6 +24,16 @@ impl Clock {
         Self::Custom(Arc::new(move || Self::nanos(read())))
     }
 
+    /// A clock that sees the current runtime's paused time from any thread.
+    #[cfg(feature = "redis")]
+    pub(super) fn on_this_runtime(self) -> Self {
+        let runtime = tokio::runtime::Handle::try_current().ok();
+        Self::Custom(Arc::new(move || {
+            let _entered = runtime.as_ref().map(|runtime| runtime.enter());
+            self.now()
+        }))
+    }
+
     #[inline]
     pub(super) fn now(&self) -> Nanos {
         match self {

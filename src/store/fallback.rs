@@ -89,7 +89,7 @@ impl Fallback {
         tallies: impl Iterator<Item = Tally> + Clone,
         sighting: Sighting,
     ) -> Result<(Decision, Stamp), Error> {
-        self.table.entry(id, self.clock.now()).update(|known, now| {
+        self.table.entry(id, self.clock.now()).update(quota, |known, now| {
             let is_complete = known.observe(sighting, now);
             known.log.age(quota, now);
             let both = quota.windows().iter().zip(tallies.clone()).map(|(window, shared)| {
@@ -141,7 +141,7 @@ impl Fallback {
         quota: &Quota,
         cost: u64,
     ) -> Result<(Decision, Stamp), Error> {
-        self.table.entry(id, self.clock.now()).update(|known, now| {
+        self.table.entry(id, self.clock.now()).update(quota, |known, now| {
             known.log.age(quota, now);
             let tallies = quota.windows().iter().map(|window| known.tally(window, cost, now));
             let decision = Decision::from_tallies(quota, cost, tallies);
@@ -205,7 +205,7 @@ impl Known {
         }
     }
 
-    fn reset(&mut self, estimate: Option<Estimate>, now: Nanos) {
+    fn reset(&mut self, estimate: Option<&Estimate>, now: Nanos) {
         self.log.reset(estimate, now);
         *self = Self { log: std::mem::take(&mut self.log), ..Self::default() };
     }

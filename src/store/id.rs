@@ -47,7 +47,7 @@ pub(super) struct LocalId {
 }
 
 /// Groups keys by limiter at the memory cap. Two limiters with one tag only share counters.
-pub(super) type LimiterTag = u16;
+pub(super) type LimiterTag = [u8; 2];
 
 impl<'a> LogId<'a> {
     /// The limiter's name, in printable ASCII.
@@ -71,7 +71,10 @@ impl<'a> LogId<'a> {
     /// would have to guess the difference between two secret masks.
     #[inline]
     pub(super) fn in_process(&self) -> LocalId {
-        LocalId { bits: self.key.0 ^ self.name.mask, limiter: self.name.mask as LimiterTag }
+        LocalId {
+            bits: self.key.0 ^ self.name.mask,
+            limiter: (self.name.mask as u16).to_le_bytes(),
+        }
     }
 }
 

@@ -91,7 +91,7 @@ impl MemoryStore {
         (quota, cost): (&Quota, u64),
         reading: Nanos,
     ) -> Reply<(Decision, Receipt)> {
-        Reply::Ready(entry.update(|log, now| {
+        Reply::Ready(entry.update(quota, |log, now| {
             let decision = log.check(quota, cost, now, &|bytes| self.table.may_grow(bytes))?;
             Ok(answer(decision, log.stamp(now), reading))
         }))

@@ -6,7 +6,8 @@ use tower_sliding_window::store::conformance;
 
 use crate::hosted::assert_exact;
 use crate::load::Load;
-use crate::servers::{Server, eventually, free_port, limiter, strict};
+use crate::servers::{Server, default_store, eventually, free_port, limiter, strict};
+use crate::support::Logs;
 
 pub fn cluster_config() -> String {
     format!("cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 2000", free_port())
@@ -79,6 +80,26 @@ async fn nodes_that_do_not_know_their_own_names_are_reached_at_the_urls_host() {
     let store = strict(&nodes[0].url());
     assert_exact(store.clone()).await;
     store.verify().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_node_whose_writes_are_paused_goes_down_once() {
+    let nodes = cluster("").await;
+    let logs = Logs::capture(tracing::Level::INFO);
+    let limiter = limiter("999999/min", default_store(&nodes[0].url()));
+    let local_decisions = async || {
+        let decisions = join_all((0..30).map(|key| limiter.check(key))).await;
+        decisions.into_iter().filter(|decision| decision.as_ref().unwrap().is_local()).count()
+    };
+    eventually("the slots are known", async || {
+        nodes[0].run("CONFIG RESETSTAT");
+        local_decisions().await == 0 && nodes[0].stat("errorstat_MOVED:count=") == 0
+    })
+    .await;
+    nodes[..3].iter().for_each(|node| node.run("CLIENT PAUSE 1500 WRITE"));
+    assert_eq!(local_decisions().await, 30);
+    eventually("all are back", async || local_decisions().await == 0).await;
+    assert_eq!(logs.count("the failure policy applies"), 3, "{}", logs.text());
 }
 
 #[tokio::test(flavor = "multi_thread")]

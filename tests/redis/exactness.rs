@@ -107,6 +107,17 @@ async fn a_replicas_own_clock_does_not_matter() {
 }
 
 #[tokio::test]
+async fn a_clock_that_reads_tokios_paused_time_sees_it() {
+    let (server, start) = (Server::start("").await, tokio::time::Instant::now());
+    let limiter = limiter("1/min", strict(&server.url()).clock(move || start.elapsed()));
+    assert!(limiter.check("key").await.unwrap().is_allowed());
+    tokio::time::pause();
+    tokio::time::advance(secs(61)).await;
+    assert!(limiter.check("key").await.unwrap().is_allowed());
+    assert_eq!(limiter.check("key").await.unwrap().retry_after(), Some(secs(60)));
+}
+
+#[tokio::test]
 async fn a_flushed_script_is_sent_again() {
     let server = Server::start("").await;
     let limiter = limiter("3/min", strict(&server.url()));

@@ -26,8 +26,8 @@ use crate::{Decision, Error, Quota, Usage};
 /// Keeps logs in Redis or Valkey, so that one exact limit holds over many replicas.
 ///
 /// It gives the same answers as [`MemoryStore`](crate::MemoryStore), to the microsecond. Its
-/// first call starts a thread for its connections, so calls work from any runtime. Clones share
-/// that thread, so set a store up before you clone it.
+/// first call starts a thread for its connections, and a Tokio runtime that calls it must have I/O
+/// enabled. Clones share that thread, so set a store up before you clone it.
 ///
 /// ```
 /// use tower_sliding_window::{Limiter, Quota, RedisStore, SlidingWindowLayer, key};
@@ -122,6 +122,7 @@ impl RedisStore {
 
     /// Reads the time from `clock` instead of asking Redis, for tests and for servers that forbid
     /// `TIME`. All replicas must then agree on it, as they do on the time since the Unix epoch.
+    /// It is read on several threads.
     #[must_use]
     pub fn clock(self, clock: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
         self.with(|settings| settings.clock = Some(Clock::custom(clock)))

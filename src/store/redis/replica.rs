@@ -45,7 +45,9 @@ impl Replica {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
-        let client = Client::start(self.settings.clone())?;
+        let clock = self.settings.clock.clone().map(Clock::on_this_runtime);
+        let client =
+            Client::start(Arc::new(Settings { clock, ..Settings::clone(&self.settings) }))?;
         Ok(self.client.get_or_init(|| client))
     }
 

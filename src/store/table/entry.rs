@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use spin::mutex::SpinMutexGuard;
 
 use super::shard::Shard;
+use super::victims::Label;
 use super::{Expiring, Table};
-use crate::Error;
 use crate::log::{Estimate, NoRoom};
-use crate::quota::Nanos;
+use crate::quota::{Nanos, Window};
 use crate::store::id::LocalId;
+use crate::{Error, Quota};
 
 /// A shard is also swept before it grows. It then rests this long for every key in it, which keeps
 /// a flood from spending more than a sliver of its time on sweeps.
@@ -49,7 +50,7 @@ impl<V: Expiring> Entry<'_, V> {
     }
 
     /// What the shared counters hold for this key.
-    pub(in crate::store) fn estimate(&self) -> Option<Estimate> {
+    fn estimate(&self) -> Option<Estimate> {
         self.shard.estimate(self.id.limiter, self.table.hasher.hash_one(self.id.bits))
     }
 
@@ -57,13 +58,23 @@ impl<V: Expiring> Entry<'_, V> {
     /// again, so it must do nothing that counts before it fails.
     #[inline]
     pub(in crate::store) fn update<R>(
+        self,
+        quota: &Quota,
+        change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
+    ) -> Result<R, Error> {
+        self.update_under(quota.windows(), change)
+    }
+
+    #[inline]
+    fn update_under<R>(
         mut self,
+        windows: &[Window],
         change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
     ) -> Result<R, Error> {
         loop {
             let result = match self.at {
                 Some(at) => self.resize(at, &change),
-                None => self.insert(&change),
+                None => self.insert(windows, &change),
             };
             if let Ok(result) = result {
                 self.keep_to_the_cap();
@@ -89,15 +100,15 @@ impl<V: Expiring> Entry<'_, V> {
     /// Empties the key's value with `reset`, which is told what the shared counters hold for it.
     pub(in crate::store) fn reset(
         self,
-        reset: impl Fn(&mut V, Option<Estimate>, Nanos),
+        reset: impl Fn(&mut V, Option<&Estimate>, Nanos),
     ) -> Result<(), Error> {
         let estimate = self.estimate();
         if estimate.is_none() {
             self.visit(|value, now| reset(value, None, now));
             return Ok(());
         }
-        self.update(|value, now| {
-            reset(value, estimate, now);
+        self.update_under(&[], |value, now| {
+            reset(value, estimate.as_ref(), now);
             Ok(())
         })
     }
@@ -122,11 +133,15 @@ impl<V: Expiring> Entry<'_, V> {
     #[inline(never)]
     fn insert<R>(
         &mut self,
+        windows: &[Window],
         change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
     ) -> Result<R, NoRoom> {
         let (table, id) = (self.table, self.id);
         if self.shard.growth() > 0 {
             table.account(&mut self.shard, |shard| shard.sweep(SWEEP_PAUSE_PER_KEY, &table.hasher));
+        }
+        if self.shard.overflow_bytes() > 0 {
+            table.account(&mut self.shard, |shard| shard.watch(id.limiter, windows));
         }
         let mut value = self.first_value();
         let result = change(&mut value, self.now)?;
@@ -134,7 +149,10 @@ impl<V: Expiring> Entry<'_, V> {
             if !table.may_grow(self.shard.growth() + value.heap_bytes()) {
                 return Err(NoRoom);
             }
-            table.account(&mut self.shard, |shard| shard.insert(id, value, expiry, &table.hasher));
+            let limit_log2 =
+                windows.last().and_then(|longest| longest.limit.checked_ilog2()).unwrap_or(0) as u8;
+            let key = (id.bits, Label { limiter: id.limiter, limit_log2 });
+            table.account(&mut self.shard, |shard| shard.insert(key, value, expiry, &table.hasher));
         }
         Ok(result)
     }

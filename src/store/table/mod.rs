@@ -4,6 +4,8 @@
 
 mod entry;
 mod overflow;
+mod period;
+mod recent;
 mod shard;
 mod sketch;
 mod value;

@@ -1,53 +1,51 @@
 //! Where a shard counts the keys that it has evicted.
 //!
-//! Each limiter has sketches of its own, so that a flood on one does not cost another's clients.
-//! A sketch cannot forget single admissions. It takes evictions for one retention, and is dropped
-//! whole when the last of them has expired, so a limiter has two at most.
+//! Each limiter has periods of its own, two at most, so that its counts do not raise another's.
 
-use super::sketch::Sketch;
+use super::period::Period;
 use crate::log::{Estimate, Summary};
-use crate::quota::Nanos;
+use crate::quota::{Nanos, Window};
 use crate::store::id::LimiterTag;
 
-/// When sketches would be smaller than this, further limiters share theirs.
-const MIN_SKETCH_BYTES: usize = 256;
+/// When periods would be smaller than this, further limiters share theirs.
+const MIN_PERIOD_BYTES: usize = 256;
+
+/// Whose evictions a period takes. `None` if limiters share it.
+type Owner = Option<LimiterTag>;
 
 #[derive(Default)]
 pub(super) struct Overflow {
-    periods: Vec<Period>,
+    periods: Vec<(Owner, Period)>,
 }
 
-/// The evictions of one stretch of time.
-struct Period {
-    /// `None` if limiters share it.
-    limiter: Option<LimiterTag>,
-    opened: Nanos,
-    /// Of everything in the sketch together.
-    whole: Summary,
-    sketch: Sketch,
+fn covers(owner: Owner, limiter: LimiterTag) -> bool {
+    owner.is_none_or(|owner| owner == limiter)
 }
 
 impl Overflow {
     pub(super) fn heap_bytes(&self) -> usize {
-        let sketches = self.periods.iter().map(|period| period.sketch.heap_bytes());
-        self.periods.capacity() * size_of::<Period>() + sketches.sum::<usize>()
+        let periods = self.periods.iter().map(|(_, period)| period.heap_bytes());
+        size_of_val(&*self.periods) + periods.sum::<usize>()
     }
 
     /// The most that evictions can have taken from this key, if that is anything.
     #[inline]
     pub(super) fn estimate(&self, limiter: LimiterTag, hash: u64, now: Nanos) -> Option<Estimate> {
-        let mut parts = self.periods.iter().filter_map(|period| {
-            let applies = period.limiter.is_none_or(|owner| owner == limiter);
-            let units =
-                if applies && now < period.whole.expiry() { period.sketch.count(hash) } else { 0 };
-            (units > 0).then_some(Summary { units, ..period.whole })
-        });
-        let mut estimate = [parts.next()?, parts.fold(Summary::default(), Summary::plus)];
-        estimate.sort_by_key(|part| part.latest);
-        Some(Estimate(estimate))
+        let mut parts = Vec::new();
+        for (_, period) in self.periods.iter().filter(|(owner, _)| covers(*owner, limiter)) {
+            period.estimate(hash, now, &mut parts);
+        }
+        Estimate::new(parts)
     }
 
-    /// Counts an evicted key, within `max_bytes` for all sketches together.
+    /// Takes note of the windows that this limiter's new keys are checked under.
+    pub(super) fn watch(&mut self, limiter: LimiterTag, windows: &[Window], now: Nanos) {
+        for (_, period) in self.periods.iter_mut().filter(|(owner, _)| covers(*owner, limiter)) {
+            windows.iter().for_each(|window| period.watch(window, now));
+        }
+    }
+
+    /// Counts an evicted key, within `max_bytes` for all periods together.
     pub(super) fn add(
         &mut self,
         (limiter, hash): (LimiterTag, u64),
@@ -55,34 +53,30 @@ impl Overflow {
         now: Nanos,
         max_bytes: usize,
     ) {
-        let open = |limiter| {
-            let is_open = |period: &Period| now - period.opened < period.whole.retention;
-            self.periods.iter().position(|period| period.limiter == limiter && is_open(period))
+        let open = |wanted| {
+            self.periods.iter().position(|(owner, period)| *owner == wanted && period.is_open(now))
         };
-        let is_crowded = self.periods.len() >= max_bytes / MIN_SKETCH_BYTES;
-        let at = match (open(Some(limiter)), open(None)) {
-            (Some(at), _) => at,
-            (None, Some(shared)) if is_crowded => shared,
-            (None, _) => self.open((!is_crowded).then_some(limiter), now, max_bytes),
+        let is_crowded = self.periods.len() >= max_bytes / MIN_PERIOD_BYTES;
+        let at = match open(Some(limiter)).or_else(|| open(None).filter(|_| is_crowded)) {
+            Some(at) => at,
+            None => self.open((!is_crowded).then_some(limiter), now, max_bytes),
         };
-        let period = &mut self.periods[at];
-        period.whole = period.whole.plus(summary);
-        period.sketch.add(hash, summary.units);
+        self.periods[at].1.add(hash, summary, now);
     }
 
-    fn open(&mut self, limiter: Option<LimiterTag>, now: Nanos, max_bytes: usize) -> usize {
-        let share = (max_bytes / (self.periods.len() + 1)).saturating_sub(size_of::<Period>());
-        self.periods.iter_mut().for_each(|period| period.sketch.shrink_to(share));
+    fn open(&mut self, owner: Owner, now: Nanos, max_bytes: usize) -> usize {
+        let share =
+            (max_bytes / (self.periods.len() + 1)).saturating_sub(size_of::<(Owner, Period)>());
+        self.periods.iter_mut().for_each(|(_, period)| period.shrink_to(share));
         self.periods.reserve_exact(1);
-        let (whole, sketch) = (Summary::default(), Sketch::new(share));
-        self.periods.push(Period { limiter, opened: now, whole, sketch });
+        self.periods.push((owner, Period::new(now, share)));
         self.periods.len() - 1
     }
 
-    /// Drops the sketches that have expired, and returns when the next will.
+    /// Drops the periods that have expired, and returns when the next will.
     pub(super) fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
-        self.periods.retain(|period| now < period.whole.expiry());
+        self.periods.retain(|(_, period)| now < period.expiry());
         self.periods.shrink_to_fit();
-        self.periods.iter().map(|period| period.whole.expiry()).min()
+        self.periods.iter().map(|(_, period)| period.expiry()).min()
     }
 }

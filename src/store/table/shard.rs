@@ -6,10 +6,10 @@ use foldhash::quality::RandomState;
 
 use super::overflow::Overflow;
 use super::value::Expiring;
-use super::victims::{self, Candidate};
+use super::victims::{self, Candidate, Label};
 use crate::log::Estimate;
-use crate::quota::Nanos;
-use crate::store::id::{LimiterTag, LocalId};
+use crate::quota::{Nanos, Window};
+use crate::store::id::LimiterTag;
 
 /// A hash table with linear probing. Library tables double in size, so they stand up to half empty
 /// at 64 bytes a hole; this one grows by a sixth, and finds a key with one fetch from memory.
@@ -25,8 +25,8 @@ pub(super) struct Shard<V> {
     last_sweep: Nanos,
     /// The sum of the values' own allocations.
     pub(super) value_bytes: usize,
-    /// Whose each slot is. Only evictions read this, so it stays out of the slots' cache lines.
-    limiters: Box<[LimiterTag]>,
+    /// One for each slot. Only evictions read them, so they stay out of the slots' cache lines.
+    labels: Box<[Label]>,
     overflow: Overflow,
 }
 
@@ -53,7 +53,7 @@ fn slots_for(keys: usize) -> usize {
 }
 
 impl<V: Expiring> Shard<V> {
-    const SLOT_BYTES: usize = size_of::<Slot<V>>() + size_of::<LimiterTag>();
+    const SLOT_BYTES: usize = size_of::<Slot<V>>() + size_of::<Label>();
 
     pub(super) fn new() -> Self {
         Self {
@@ -63,7 +63,7 @@ impl<V: Expiring> Shard<V> {
             next_expiry: Nanos::MAX,
             last_sweep: 0,
             value_bytes: 0,
-            limiters: Box::default(),
+            labels: Box::default(),
             overflow: Overflow::default(),
         }
     }
@@ -84,6 +84,10 @@ impl<V: Expiring> Shard<V> {
     #[inline]
     pub(super) fn estimate(&self, limiter: LimiterTag, hash: u64) -> Option<Estimate> {
         self.overflow.estimate(limiter, hash, self.latest)
+    }
+
+    pub(super) fn watch(&mut self, limiter: LimiterTag, windows: &[Window]) {
+        self.overflow.watch(limiter, windows, self.latest);
     }
 
     /// The time to judge at. Clocks are read before the lock is taken, so a reading can be older
@@ -126,27 +130,33 @@ impl<V: Expiring> Shard<V> {
         (slots_for(self.len + 1) - self.slots.len()) * Self::SLOT_BYTES
     }
 
-    pub(super) fn insert(&mut self, id: LocalId, value: V, expiry: Nanos, hasher: &RandomState) {
+    pub(super) fn insert(
+        &mut self,
+        (id, label): (u128, Label),
+        value: V,
+        expiry: Nanos,
+        hasher: &RandomState,
+    ) {
         if self.growth() > 0 {
             self.rebuild(slots_for(self.len + 1), hasher);
         }
         self.expect_expiry(expiry);
         self.value_bytes += value.heap_bytes();
         self.len += 1;
-        self.place(Slot { id: id.bits, value }, id.limiter, hasher);
+        self.place(Slot { id, value }, label, hasher);
     }
 
-    fn place(&mut self, slot: Slot<V>, limiter: LimiterTag, hasher: &RandomState) {
+    fn place(&mut self, slot: Slot<V>, label: Label, hasher: &RandomState) {
         let (Ok(at) | Err(at)) = self.probe(hasher.hash_one(slot.id), slot.id);
-        (self.slots[at], self.limiters[at]) = (slot, limiter);
+        (self.slots[at], self.labels[at]) = (slot, label);
     }
 
     fn rebuild(&mut self, size: usize, hasher: &RandomState) {
         let empty = std::iter::repeat_with(Slot::default).take(size).collect();
-        let limiters = std::mem::replace(&mut self.limiters, vec![0; size].into());
-        for (slot, limiter) in std::mem::replace(&mut self.slots, empty).into_iter().zip(limiters) {
+        let labels = std::mem::replace(&mut self.labels, vec![Label::default(); size].into());
+        for (slot, label) in std::mem::replace(&mut self.slots, empty).into_iter().zip(labels) {
             if slot.id != EMPTY {
-                self.place(slot, limiter, hasher);
+                self.place(slot, label, hasher);
             }
         }
     }
@@ -184,17 +194,17 @@ impl<V: Expiring> Shard<V> {
         let held = self.slots.iter().enumerate().filter(|(_, slot)| slot.id != EMPTY);
         let candidates = held.map(|(at, slot)| Candidate {
             at,
-            limiter: self.limiters[at],
+            label: self.labels[at],
             weight: slot.value.weight(),
         });
         let victims = victims::choose(candidates.collect());
-        for &Candidate { at, limiter, .. } in &victims {
+        for &Candidate { at, label, .. } in &victims {
             let Slot { id, value } = std::mem::take(&mut self.slots[at]);
             self.value_bytes -= value.heap_bytes();
             let summary = value.summary();
             if summary.units > 0 {
                 self.overflow.add(
-                    (limiter, hasher.hash_one(id)),
+                    (label.limiter, hasher.hash_one(id)),
                     summary,
                     self.latest,
                     max_overflow_bytes,

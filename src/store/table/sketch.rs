@@ -20,6 +20,10 @@ impl Sketch {
         size_of_val(&*self.counters)
     }
 
+    pub(super) fn clear(&mut self) {
+        self.counters.fill(0);
+    }
+
     fn places(&self, hash: u64) -> [usize; MIXERS.len()] {
         let len = self.counters.len() as u128;
         MIXERS.map(|mixer| ((u128::from(hash.wrapping_mul(mixer)) * len) >> 64) as usize)

@@ -5,10 +5,21 @@ use foldhash::HashMap;
 use crate::log::Weight;
 use crate::store::id::LimiterTag;
 
+/// A key whose limit is this many times what it has used is as light as any.
+const MAX_HEADROOM: f64 = 64.0;
+
+/// What evictions need to know of a key beside its log.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Label {
+    pub(super) limiter: LimiterTag,
+    /// The base-2 logarithm of the limit that the key was first checked under.
+    pub(super) limit_log2: u8,
+}
+
 pub(super) struct Candidate {
     /// The key's place in its shard.
     pub(super) at: usize,
-    pub(super) limiter: LimiterTag,
+    pub(super) label: Label,
     pub(super) weight: Weight,
 }
 
@@ -17,7 +28,7 @@ pub(super) struct Candidate {
 pub(super) fn choose(mut candidates: Vec<Candidate>) -> Vec<Candidate> {
     // Units of different limiters do not compare: 900 tokens may be less than 5 logins.
     let flooded = most_flooded(&candidates);
-    candidates.retain(|candidate| Some(candidate.limiter) == flooded);
+    candidates.retain(|candidate| Some(candidate.label.limiter) == flooded);
     if candidates.is_empty() {
         return candidates;
     }
@@ -35,11 +46,14 @@ pub(super) fn choose(mut candidates: Vec<Candidate>) -> Vec<Candidate> {
     candidates
 }
 
-/// The limiter with the most keys, where a key counts for less the more entries it has.
+/// The limiter with the most keys, where a key counts for less the more entries it has, and the
+/// nearer it is to its limit.
 fn most_flooded(candidates: &[Candidate]) -> Option<LimiterTag> {
     let mut scores = HashMap::<LimiterTag, f64>::default();
-    for Candidate { limiter, weight, .. } in candidates {
-        *scores.entry(*limiter).or_default() += 1.0 / weight.entries.max(1) as f64;
+    for Candidate { label, weight, .. } in candidates {
+        let headroom = (1_u64 << label.limit_log2) as f64 / weight.units.max(1) as f64;
+        *scores.entry(label.limiter).or_default() +=
+            headroom.min(MAX_HEADROOM) / weight.entries.max(1) as f64;
     }
     scores.into_iter().max_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(limiter, _)| limiter)
 }

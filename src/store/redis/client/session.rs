@@ -11,7 +11,7 @@ use futures_util::future::{MaybeDone, maybe_done};
 use super::batch::{Batch, Outcome, RoundTrip};
 use super::connection::Connection;
 use super::depth::Depth;
-use super::failure::{SILENT, unavailable};
+use super::failure::unavailable;
 use super::job::Job;
 use super::router::Router;
 use super::server::Server;
@@ -53,10 +53,9 @@ pub(super) enum Ending {
     /// The server hung up or was retired, with nothing in flight.
     Idle,
     /// It failed a call for this key. A new connection will show whether it is down.
-    Failed {
-        key: String,
-    },
-    Silent(Error),
+    Failed { key: String },
+    /// It has owed a reply for this key for too long.
+    Silent { key: String },
 }
 
 impl Session {
@@ -81,7 +80,7 @@ impl Session {
             self.send_batches(cx);
             let is_closed = self.connection.drive(cx).is_ready();
             match (&self.ending, self.in_flight.front_mut()) {
-                (Some(ending @ Ending::Silent(_)), _) | (Some(ending), None) => {
+                (Some(ending @ Ending::Silent { .. }), _) | (Some(ending), None) => {
                     return Poll::Ready(ending.clone());
                 }
                 (None, None) if is_closed || self.server.is_retired() => {
@@ -157,7 +156,8 @@ impl Session {
             self.silence += tick;
         }
         if self.silence > timeout && !is_away {
-            self.ending = Some(Ending::Silent(unavailable(&self.server.name, SILENT)));
+            let oldest = self.jobs_in_flight().next().map(|job| job.call.key.clone());
+            self.ending = oldest.map(|key| Ending::Silent { key });
             return 0;
         }
         // A server that answers slowly but steadily is not down, and must not hold callers for ever.

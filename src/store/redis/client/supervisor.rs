@@ -57,7 +57,7 @@ impl Supervisor {
             work_as_guest(Arc::downgrade(&self.session), Arc::downgrade(&self.server), invitation)
         };
         self.server.with_host(|host| host.review(replies, guest));
-        was_away || replies > 0 || session.is_waiting()
+        was_away || replies > 0 || session.is_waiting() || self.server.has_work()
     }
 
     /// Lets the callers of a silent server go, and then waits for its late replies.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::batch;
 use super::connection::Connection;
-use super::failure::stopped;
+use super::failure::{SILENT, stopped, unavailable};
 use super::outage::Outage;
 use super::router::Router;
 use super::server::Server;
@@ -94,7 +94,10 @@ impl Worker {
                 self.probe_key = Some(key);
                 self.router.refresh();
             }
-            Ending::Silent(error) => {
+            Ending::Silent { key } => {
+                // A cluster node answers for other nodes' keys even while it is paused.
+                self.probe_key = Some(key);
+                let error = unavailable(&self.server.name, SILENT);
                 self.go_down(&error);
                 tokio::spawn(supervisor.abandon(error));
             }

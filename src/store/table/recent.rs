@@ -1,0 +1,56 @@
+//! The part of a sketch's count that came lately.
+//!
+//! A sketch dates all that it holds at its latest eviction. In a flood that is always just now, so
+//! a day's worth of shared counts would fill a window of one second, and keep it full.
+
+use super::sketch::Sketch;
+use crate::quota::Nanos;
+
+pub(super) struct Recent {
+    /// How far back this looks.
+    pub(super) span: Nanos,
+    opened: Nanos,
+    /// When `current` was empty. It takes evictions for one span, and `previous` has the span before.
+    turned: Nanos,
+    current: Sketch,
+    previous: Sketch,
+}
+
+impl Recent {
+    pub(super) fn new(span: Nanos, now: Nanos, bytes: usize) -> Self {
+        let (current, previous) = (Sketch::new(bytes / 2), Sketch::new(bytes / 2));
+        Self { span, opened: now, turned: now, current, previous }
+    }
+
+    pub(super) fn sketches(&mut self) -> [&mut Sketch; 2] {
+        [&mut self.current, &mut self.previous]
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.current.heap_bytes() + self.previous.heap_bytes()
+    }
+
+    /// The most units of this key that are younger than the span. `None` until it has seen a whole one.
+    pub(super) fn count(&self, hash: u64, now: Nanos) -> Option<u64> {
+        let count = match (now - self.turned) / self.span {
+            0 => self.current.count(hash).saturating_add(self.previous.count(hash)),
+            1 => self.current.count(hash),
+            _ => 0,
+        };
+        (now - self.opened >= self.span).then_some(count)
+    }
+
+    /// Counts an evicted key whose newest unit came at `latest`.
+    pub(super) fn add(&mut self, hash: u64, units: u64, latest: Nanos, now: Nanos) {
+        if latest + self.span <= now {
+            return;
+        }
+        let turns = (now - self.turned) / self.span;
+        for _ in 0..turns.min(2) {
+            std::mem::swap(&mut self.current, &mut self.previous);
+            self.current.clear();
+        }
+        self.turned += turns * self.span;
+        self.current.add(hash, units);
+    }
+}

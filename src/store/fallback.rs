@@ -81,7 +81,7 @@ impl Fallback {
         self.visit(id, |known, _| known.incomplete_until = known.expected_until);
     }
 
-    /// Takes note of Redis's answer to a check. The decision is Redis's, unless its log is incomplete.
+    /// Takes note of Redis's answer to a check, which stands unless its log is incomplete.
     pub(super) fn confirm(
         &self,
         id: LocalId,

@@ -29,10 +29,11 @@ async fn a_refund_survives_its_dropped_response() {
         .refund_if(move |_| earned.send(()).is_ok());
     for user in users(300) {
         limiter.check(&user).await.unwrap();
+        let response = send(&layer, with_header(request("/"), "user", &user));
         tokio::select! {
             biased;
             _ = earnings.recv() => {}
-            _ = send(&layer, with_header(request("/"), "user", &user)) => earnings.recv().await.unwrap(),
+            _ = response => earnings.recv().await.unwrap(),
         }
     }
     until_used(&limiter, users(300), 1).await;

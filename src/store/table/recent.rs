@@ -30,7 +30,7 @@ impl Recent {
         self.current.heap_bytes() + self.previous.heap_bytes()
     }
 
-    /// The most units of this key that are younger than the span. `None` until it has seen a whole one.
+    /// The most units of this key that are younger than the span. `None` in the first span.
     pub(super) fn count(&self, hash: u64, now: Nanos) -> Option<u64> {
         let count = match (now - self.turned) / self.span {
             0 => self.current.count(hash).saturating_add(self.previous.count(hash)),

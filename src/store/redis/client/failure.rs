@@ -113,7 +113,8 @@ pub(super) fn of_key(server: impl Display, error: &ServerError) -> Error {
         );
     }
     let message = format!(
-        "Redis at {server} holds a foreign or damaged value under this key; `Limiter::reset` removes it"
+        "Redis at {server} holds a foreign or damaged value under this key; \
+         `Limiter::reset` removes it"
     );
     Error::new(ErrorKind::StoreDamaged, message)
 }

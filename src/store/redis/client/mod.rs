@@ -9,6 +9,7 @@
 mod batch;
 mod cluster;
 mod connection;
+mod delivery;
 mod depth;
 mod failure;
 mod health;

@@ -8,19 +8,15 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::{MaybeDone, maybe_done};
 
-use super::batch::{Batch, Outcome, RoundTrip};
+use super::batch::{Batch, RoundTrip};
 use super::connection::Connection;
+use super::delivery::Delivery;
 use super::depth::Depth;
-use super::failure::unavailable;
 use super::job::Job;
 use super::router::Router;
 use super::server::Server;
 use crate::Error;
-use crate::store::redis::OnFailure;
-use crate::store::redis::script::{Form, Kind};
 
-/// A slot that moves during a call takes three: `TRYAGAIN`, `ASK` and `MOVED`.
-const MAX_TRIES: u8 = 10;
 /// Redis is done with a smaller batch too soon for taking turns with it to matter.
 const MIN_BATCH_TO_YIELD: usize = 16;
 /// On a runtime with a long queue of its own, yielding would only add delay.
@@ -136,10 +132,19 @@ impl Session {
         (self.silence, self.replies_this_tick) =
             (Duration::ZERO, self.replies_this_tick.saturating_add(1));
         self.depth.answered(oldest.sent.elapsed(), oldest.was_first);
-        let (jobs, address) = (oldest.batch.jobs().count(), self.connection.address.clone());
-        oldest.batch.read(replies, &address, |job, outcome| {
-            self.settle(job, outcome, oldest.sent_at_arrival)
-        });
+        let (jobs, sent_at_arrival) = (oldest.batch.jobs().count(), oldest.sent_at_arrival);
+        let mut delivery = Delivery {
+            router: &self.router,
+            server: &self.server,
+            sent_at_arrival,
+            failed_key: None,
+        };
+        oldest
+            .batch
+            .read(replies, &self.connection.address, |job, outcome| delivery.settle(job, outcome));
+        if let Some(key) = delivery.failed_key {
+            self.ending.get_or_insert(Ending::Failed { key });
+        }
         jobs
     }
 
@@ -175,76 +180,5 @@ impl Session {
 
     fn jobs_in_flight(&mut self) -> impl Iterator<Item = &mut Job> {
         self.in_flight.iter_mut().flat_map(|sent| sent.batch.jobs())
-    }
-
-    fn settle(&mut self, mut job: Job, outcome: Outcome, sent_at_arrival: u64) {
-        job.tries += 1;
-        match outcome {
-            Outcome::Answered(answer) => {
-                self.router.health.note_answer();
-                if job.call.request.is_refused_by(&answer) {
-                    self.server.share_refusal(&job.call, &answer, sent_at_arrival);
-                }
-                if let Some(refund) = job.answer(answer) {
-                    self.router.submit(Job::new(refund, None, &self.router.lost_refunds));
-                }
-            }
-            Outcome::KeyFailed(error) => {
-                self.router.health.report(&error);
-                job.fail(&error);
-            }
-            Outcome::Rejected(error) => self.retry_or_fail(job, &error, true),
-            Outcome::Lost(error) => {
-                let may_repeat = self.may_run_twice(&job);
-                self.retry_or_fail(job, &error, may_repeat);
-            }
-            Outcome::UnknownScript => {
-                job.form = Form::Source;
-                self.send_again(job, &self.server);
-            }
-            Outcome::CrossSlot => {
-                self.router.group_by_slot();
-                self.send_again(job, &self.server);
-            }
-            Outcome::Redirected(elsewhere, routing) => {
-                let server =
-                    self.router.redirected(elsewhere).unwrap_or_else(|| self.server.clone());
-                if !Arc::ptr_eq(&server, &self.server) {
-                    job.queued = server.clock();
-                }
-                job.routing = routing;
-                self.send_again(job, &server);
-            }
-        }
-    }
-
-    /// A check that runs twice may cost its client a unit. That is the lesser harm only where it
-    /// would otherwise be decided locally, although the server may be up.
-    fn may_run_twice(&self, job: &Job) -> bool {
-        match job.call.request.kind {
-            Kind::Check => self.router.settings.on_failure == OnFailure::LimitLocally,
-            Kind::Usage | Kind::EvictionPolicy => true,
-            Kind::Refund | Kind::Reset => false,
-        }
-    }
-
-    /// One failure is routine: a connection was cut, a primary has changed, a token has expired.
-    fn retry_or_fail(&mut self, mut job: Job, error: &Error, may_repeat: bool) {
-        self.ending.get_or_insert_with(|| Ending::Failed { key: job.call.key.clone() });
-        let has_failed_before = std::mem::replace(&mut job.has_failed, true);
-        if may_repeat && (job.is_refund() || !has_failed_before) {
-            self.send_again(job, &self.server);
-        } else {
-            self.router.health.report(error);
-            job.fail(&self.router.health.for_callers(error));
-        }
-    }
-
-    fn send_again(&self, job: Job, server: &Server) {
-        if job.tries >= MAX_TRIES {
-            job.fail(&unavailable(&server.name, "it keeps turning a call away"));
-        } else if let Some(job) = server.push(job) {
-            self.router.reroute(job);
-        }
     }
 }

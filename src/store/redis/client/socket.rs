@@ -51,7 +51,8 @@ impl HangUp {
         // This is also what a load balancer does when the server behind it is down.
         let tls = if self.is_tls { "" } else { "a TLS port needs `rediss://`, and " };
         let hint = format!(
-            "{error}, at the greeting; {tls}a proxy must answer RESP3's `HELLO`, which twemproxy does not"
+            "{error}, at the greeting; {tls}a proxy must answer RESP3's `HELLO`, \
+             which twemproxy does not"
         );
         Error::new(error.kind(), hint)
     }

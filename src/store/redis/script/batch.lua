@@ -36,7 +36,9 @@ end
 local function run(index)
   local key, text = KEYS[index], ARGV[index + 1] or ARGV[2]
   local request = requests[text] or parse(text)
-  if request.kind == RESET then return reset(key, request, (seed + index) % (2 ^ 31 - 1) * 2 + 2) end
+  if request.kind == RESET then
+    return reset(key, request, (seed + index) % (2 ^ 31 - 1) * 2 + 2)
+  end
   if request.kind == EVICTION_POLICY then
     local info = redis.pcall('INFO', 'memory')
     return type(info) == 'string' and info:match('maxmemory_policy:(%S+)') or ''

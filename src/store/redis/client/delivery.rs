@@ -1,0 +1,97 @@
+//! What becomes of each job of a batch once its outcome is known.
+
+use std::sync::Arc;
+
+use super::batch::Outcome;
+use super::failure::unavailable;
+use super::job::Job;
+use super::router::Router;
+use super::server::Server;
+use crate::Error;
+use crate::store::redis::OnFailure;
+use crate::store::redis::script::{Form, Kind};
+
+/// A slot that moves during a call takes three: `TRYAGAIN`, `ASK` and `MOVED`.
+const MAX_TRIES: u8 = 10;
+
+pub(super) struct Delivery<'a> {
+    pub(super) router: &'a Arc<Router>,
+    pub(super) server: &'a Arc<Server>,
+    /// How many calls had come to the server's queue when the batch was sent.
+    pub(super) sent_at_arrival: u64,
+    /// The key of a call that the server or the connection has failed, if there was one.
+    pub(super) failed_key: Option<String>,
+}
+
+impl Delivery<'_> {
+    pub(super) fn settle(&mut self, mut job: Job, outcome: Outcome) {
+        job.tries += 1;
+        match outcome {
+            Outcome::Answered(answer) => {
+                self.router.health.note_answer();
+                if job.call.request.is_refused_by(&answer) {
+                    self.server.share_refusal(&job.call, &answer, self.sent_at_arrival);
+                }
+                if let Some(refund) = job.answer(answer) {
+                    self.router.submit(Job::new(refund, None, &self.router.lost_refunds));
+                }
+            }
+            Outcome::KeyFailed(error) => {
+                self.router.health.report(&error);
+                job.fail(&error);
+            }
+            Outcome::Rejected(error) => self.retry_or_fail(job, &error, true),
+            Outcome::Lost(error) => {
+                let may_repeat = self.may_run_twice(&job);
+                self.retry_or_fail(job, &error, may_repeat);
+            }
+            Outcome::UnknownScript => {
+                job.form = Form::Source;
+                self.send_again(job, self.server);
+            }
+            Outcome::CrossSlot => {
+                self.router.group_by_slot();
+                self.send_again(job, self.server);
+            }
+            Outcome::Redirected(elsewhere, routing) => {
+                let server =
+                    self.router.redirected(elsewhere).unwrap_or_else(|| self.server.clone());
+                if !Arc::ptr_eq(&server, self.server) {
+                    job.queued = server.clock();
+                }
+                job.routing = routing;
+                self.send_again(job, &server);
+            }
+        }
+    }
+
+    /// A check that runs twice may cost its client a unit. That is the lesser harm only where it
+    /// would otherwise be decided locally, although the server may be up.
+    fn may_run_twice(&self, job: &Job) -> bool {
+        match job.call.request.kind {
+            Kind::Check => self.router.settings.on_failure == OnFailure::LimitLocally,
+            Kind::Usage | Kind::EvictionPolicy => true,
+            Kind::Refund | Kind::Reset => false,
+        }
+    }
+
+    /// One failure is routine: a connection was cut, a primary has changed, a token has expired.
+    fn retry_or_fail(&mut self, mut job: Job, error: &Error, may_repeat: bool) {
+        self.failed_key.get_or_insert_with(|| job.call.key.clone());
+        let has_failed_before = std::mem::replace(&mut job.has_failed, true);
+        if may_repeat && (job.is_refund() || !has_failed_before) {
+            self.send_again(job, self.server);
+        } else {
+            self.router.health.report(error);
+            job.fail(&self.router.health.for_callers(error));
+        }
+    }
+
+    fn send_again(&self, job: Job, server: &Server) {
+        if job.tries >= MAX_TRIES {
+            job.fail(&unavailable(&server.name, "it keeps turning a call away"));
+        } else if let Some(job) = server.push(job) {
+            self.router.reroute(job);
+        }
+    }
+}

@@ -28,7 +28,6 @@ impl Summary {
 }
 
 /// The most that a key can have used before it was evicted, in parts, the oldest first.
-#[derive(Clone)]
 pub(crate) struct Estimate(Box<[Summary]>);
 
 impl Estimate {
@@ -88,7 +87,7 @@ impl Log {
 
     /// The inherited parts that are dated `from` or later, the oldest first.
     #[inline]
-    pub(super) fn inherited_from(&self, from: Nanos) -> impl Iterator<Item = &Summary> + Clone {
+    pub(super) fn inherited_from(&self, from: Nanos) -> impl Iterator<Item = &Summary> {
         let parts = match self.inherited() {
             Some(Inherited::Counted(Estimate(parts))) => &parts[..],
             _ => &[],
@@ -108,7 +107,7 @@ impl Log {
         cost: u64,
         now: Nanos,
     ) -> Tally {
-        let from = window.counts_from(now).max(self.kept_from(now));
+        let from = self.counted_from(window, now);
         let used = own.used.saturating_add(self.inherited_units(from));
         let mut left = used;
         let awaited = self.inherited_from(from).find(|part| {

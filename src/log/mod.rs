@@ -143,6 +143,12 @@ impl Log {
         (now + 1).saturating_sub(self.retention)
     }
 
+    /// The earliest time that counts in `window` and is still kept.
+    #[inline]
+    fn counted_from(&self, window: &Window, now: Nanos) -> Nanos {
+        window.counts_from(now).max(self.kept_from(now))
+    }
+
     #[inline]
     fn expire(&mut self, now: Nanos) {
         let expired = self.first_from(self.kept_from(now));
@@ -177,8 +183,8 @@ impl Log {
     }
 
     pub(crate) fn usage(&self, quota: &Quota, now: Nanos) -> Usage {
-        let from = |window: &Window| window.counts_from(now).max(self.kept_from(now));
-        let counts = quota.windows().iter().map(from).map(|from| {
+        let counts = quota.windows().iter().map(|window| {
+            let from = self.counted_from(window, now);
             self.units_from(self.first_from(from)).saturating_add(self.inherited_units(from))
         });
         Usage::from_counts(quota, counts)

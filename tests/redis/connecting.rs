@@ -3,7 +3,7 @@
 use futures_util::future::join_all;
 use tower_sliding_window::{ErrorKind, RedisStore, SlidingWindowLayer, key};
 
-use crate::servers::{Server, eventually, limiter, manual_acl, strict};
+use crate::servers::{Server, eventually, limiter, manual_acl, one_thread, strict};
 use crate::support::{Logs, request, secs, send};
 
 async fn assert_works(store: RedisStore) {
@@ -105,11 +105,10 @@ fn a_store_outlives_the_runtime_that_first_used_it() {
 
 #[test]
 fn a_runtime_that_stalls_after_its_answers_holds_up_nobody_else() {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let busy = tokio::runtime::Runtime::new().unwrap();
     let server = busy.block_on(Server::start(""));
     let limiter = limiter("99/min", strict(&server.url()));
-    let stalled: Vec<_> = (0..6).map(|_| runtime()).collect();
+    let stalled: Vec<_> = (0..6).map(|_| one_thread()).collect();
     for runtime in &stalled {
         busy.block_on(limiter.check("key")).unwrap();
         let answers = runtime.block_on(join_all((0..256).map(|key| limiter.check(key))));

@@ -1,14 +1,12 @@
 //! A server that evicts logs frees nobody whom a replica knows.
 
-use futures_util::future::join_all;
 use tower_sliding_window::{Limiter, OnFailure};
 
-use crate::servers::{Server, default_store, limiter, manual_acl};
+use crate::servers::{Server, admitted_at_once, default_store, limiter, manual_acl};
 use crate::support::{Clock, Logs, secs};
 
 async fn admitted(limiter: &Limiter, key: u64, calls: usize) -> usize {
-    let decisions = join_all((0..calls).map(|_| limiter.check(key))).await;
-    decisions.into_iter().filter(|decision| decision.as_ref().unwrap().is_allowed()).count()
+    admitted_at_once(std::slice::from_ref(limiter), key, calls).await
 }
 
 #[tokio::test]

@@ -8,10 +8,10 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tower_sliding_window::store::{LogId, Receipt, Reply, conformance};
 use tower_sliding_window::{
-    Decision, Limiter, MemoryStore, Quota, RedisStore, SlidingWindowLayer, Store, Usage, key,
+    Decision, MemoryStore, Quota, RedisStore, SlidingWindowLayer, Store, Usage, key,
 };
 
-use crate::servers::{Server, eventually, limiter, strict};
+use crate::servers::{Server, admitted_at_once, eventually, limiter, strict};
 use crate::support::{Clock, quota, secs, statuses};
 
 #[tokio::test]
@@ -68,18 +68,13 @@ async fn every_answer_is_the_memory_stores() {
     .await;
 }
 
-async fn admitted_at_once(replicas: &[Limiter], calls: usize) -> usize {
-    let checks = replicas.iter().cycle().take(calls).map(|replica| replica.check("key"));
-    join_all(checks).await.into_iter().filter(|it| it.as_ref().unwrap().is_allowed()).count()
-}
-
 #[tokio::test]
 async fn two_replicas_admit_exactly_the_limit_between_them() {
     let server = Server::start("").await;
     let running = || limiter("5/60s", strict(&server.url()));
     let frozen = || limiter("5/60s", strict(&server.url()).prefix("frozen:").clock(|| secs(7)));
-    assert_eq!(admitted_at_once(&[running(), running()], 100).await, 5);
-    assert_eq!(admitted_at_once(&[frozen(), frozen()], 100).await, 5);
+    assert_eq!(admitted_at_once(&[running(), running()], "key", 100).await, 5);
+    assert_eq!(admitted_at_once(&[frozen(), frozen()], "key", 100).await, 5);
 }
 
 #[tokio::test]
@@ -192,7 +187,7 @@ async fn a_huge_log_costs_a_search_and_not_a_scan() {
     let clock = Clock::default();
     let limiter = limiter("70000/day", strict(&server.url()).clock(clock.reader()));
     for _ in 0..700 {
-        assert_eq!(admitted_at_once(std::slice::from_ref(&limiter), 100).await, 100);
+        assert_eq!(admitted_at_once(std::slice::from_ref(&limiter), "key", 100).await, 100);
         clock.advance(secs(1));
     }
     assert_eq!(server.stat("cmdstat_lindex:calls="), 70_000);

@@ -10,7 +10,7 @@ use tower_sliding_window::{
 
 use crate::load::Load;
 use crate::relay::Relay;
-use crate::servers::{Server, default_store, eventually, limiter, strict};
+use crate::servers::{Server, admitted_at_once, default_store, eventually, limiter, strict};
 use crate::support::{
     Clock, Logs, header, json, quota, request, secs, send, statuses, with_header,
 };
@@ -159,10 +159,8 @@ async fn in_an_outage_each_start_of_a_replica_adds_at_most_one_limit() {
     let mut server = Server::start("").await;
     let url = server.url();
     let replica = || limiter("100/hour", default_store(&url).timeout(secs(20)));
-    let greedy = async |replica: &Limiter| {
-        let decisions = join_all((0..150).map(|_| replica.check("key"))).await;
-        decisions.into_iter().filter(|decision| decision.as_ref().unwrap().is_allowed()).count()
-    };
+    let greedy =
+        async |replica: &Limiter| admitted_at_once(std::slice::from_ref(replica), "key", 150).await;
     let first = [replica(), replica(), replica()];
     assert_eq!(greedy(&first[0]).await, 100);
     server.kill();

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 use tower_sliding_window::{
     Decision, Error, ErrorKind, Limiter, OnFailure, RedisStore, SlidingWindowLayer, key,
 };
 
 use crate::relay::Relay;
-use crate::servers::{Server, default_store, eventually, limiter, strict};
+use crate::servers::{Server, default_store, eventually, limiter, one_thread, strict};
 use crate::support::{Logs, header, json, millis, request, secs, send, with_header};
 
 type Answer = (u64, Result<Decision, Error>);
@@ -194,10 +194,6 @@ async fn a_stalled_runtime_gets_the_answers_that_were_waiting() {
     }
     stop.store(true, SeqCst);
     callers.join_all().await;
-}
-
-fn one_thread() -> Runtime {
-    Builder::new_current_thread().enable_all().build().unwrap()
 }
 
 #[test]

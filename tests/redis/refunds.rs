@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use tower_sliding_window::{Limiter, SlidingWindowLayer, key};
 
 use crate::relay::Relay;
-use crate::servers::{Server, default_store, eventually, limiter, strict};
+use crate::servers::{Server, default_store, eventually, limiter, one_thread, strict};
 use crate::support::{Logs, millis, request, secs, send, with_header};
 
 async fn until_used(limiter: &Limiter, keys: impl Iterator<Item = String> + Clone, expected: u64) {
@@ -41,12 +41,11 @@ async fn a_refund_survives_its_dropped_response() {
 
 #[test]
 fn a_refund_survives_its_runtime_and_its_store() {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let server = runtime().block_on(Server::start(""));
+    let server = one_thread().block_on(Server::start(""));
     let replica = || limiter("5/15m", strict(&server.url()));
-    let charge = runtime().block_on(replica().charge("0", 3)).unwrap();
+    let charge = one_thread().block_on(replica().charge("0", 3)).unwrap();
     drop(charge.refund());
-    runtime().block_on(until_used(&replica(), users(1), 0));
+    one_thread().block_on(until_used(&replica(), users(1), 0));
 }
 
 #[tokio::test]

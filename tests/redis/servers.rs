@@ -5,10 +5,12 @@ use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU16, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use redis::FromRedisValue;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
-use tower_sliding_window::{Limiter, OnFailure, RedisStore};
+use tokio::runtime::{Builder, Runtime};
+use tower_sliding_window::{Key, Limiter, OnFailure, RedisStore};
 
 use crate::support::quota;
 
@@ -38,6 +40,17 @@ pub fn strict(url: &str) -> RedisStore {
 
 pub fn limiter(text: &str, store: RedisStore) -> Limiter {
     Limiter::with_store("test", quota(text), store)
+}
+
+/// Makes `calls` checks of one key at once, going round the replicas. Counts the admitted.
+pub async fn admitted_at_once(replicas: &[Limiter], key: impl Into<Key>, calls: usize) -> usize {
+    let key = key.into();
+    let checks = replicas.iter().cycle().take(calls).map(|replica| replica.check(key));
+    join_all(checks).await.into_iter().filter(|it| it.as_ref().unwrap().is_allowed()).count()
+}
+
+pub fn one_thread() -> Runtime {
+    Builder::new_current_thread().enable_all().build().unwrap()
 }
 
 /// Waits for something that another process does in its own time.

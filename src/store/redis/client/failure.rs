@@ -40,7 +40,7 @@ pub(super) fn set_up(server: impl Display, cause: impl Display) -> Error {
 }
 
 /// The server's words, without the arguments that it quotes: one of them may be a password.
-pub(super) fn words(error: &ServerError) -> String {
+fn words(error: &ServerError) -> String {
     let details = error.details().unwrap_or("");
     let details = details.split(", with args").next().unwrap_or(details);
     format!("{} {details}", error.code()).replace(char::is_control, " ")
@@ -54,9 +54,10 @@ fn mentions(error: &ServerError, signs: &[&str]) -> bool {
 /// What to do about an error that will not pass by itself.
 fn remedy(error: &ServerError) -> Option<&'static str> {
     const ALLOW: &str = "allow it for this user";
+    const CHECK_LOGIN: &str = "check the user and the password";
     let says = |signs: &[&str]| mentions(error, signs);
     match error.code() {
-        "NOAUTH" | "WRONGPASS" => Some("check the user and the password"),
+        "NOAUTH" | "WRONGPASS" => Some(CHECK_LOGIN),
         "NOPERM" => Some(ALLOW),
         "DENIED" => Some("let it accept other hosts"),
         // The script's own.
@@ -69,9 +70,7 @@ fn remedy(error: &ServerError) -> Option<&'static str> {
             Some("turn scripting on")
         }
         _ if says(&["db index", "in cluster mode"]) => Some("pick another database"),
-        _ if says(&["invalid password", "username-password"]) => {
-            Some("check the user and the password")
-        }
+        _ if says(&["invalid password", "username-password"]) => Some(CHECK_LOGIN),
         _ if says(&FORBIDDEN) => Some(ALLOW),
         _ => None,
     }

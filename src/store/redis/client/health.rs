@@ -17,7 +17,7 @@ pub(super) struct Health {
 impl Health {
     pub(super) fn connected(&self, Connection { address, eviction, .. }: &Connection) {
         self.may_evict.fetch_or(eviction.may_evict(), Relaxed);
-        if eviction.is_known() && eviction.may_evict() && self.eviction_lines.is_due() {
+        if eviction.is_known_to_evict() && self.eviction_lines.is_due() {
             tracing::error!("Redis at {address} can give clients a new budget: {eviction}");
         }
     }

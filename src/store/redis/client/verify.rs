@@ -71,7 +71,7 @@ async fn check_server(
     batch::probe(settings, connection, key).await?;
 
     let policy = eviction_policy(connection).await;
-    if policy.is_known() && policy.may_evict() {
+    if policy.is_known_to_evict() {
         return Err(set_up(address, policy));
     }
     if !policy.is_known() && router.health.eviction_lines.is_due() {

@@ -20,6 +20,10 @@ impl EvictionPolicy {
         self.0.is_some()
     }
 
+    pub(crate) fn is_known_to_evict(&self) -> bool {
+        self.is_known() && self.may_evict()
+    }
+
     /// Every log has a TTL, so the `volatile-*` policies evict them as the `allkeys-*` ones do.
     pub(crate) fn may_evict(&self) -> bool {
         self.0.as_deref() != Some("noeviction")

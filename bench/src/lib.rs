@@ -28,6 +28,12 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+pub fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64()
+}
+
 /// Runs the contenders in turn, `rounds` times after a warm-up, and returns each one's median.
 /// Taking turns spreads any drift in the machine's speed over all of them.
 pub fn in_turns<const N: usize>(rounds: usize, mut run: [&mut dyn FnMut() -> f64; N]) -> [f64; N] {
@@ -120,13 +126,14 @@ impl Redis {
 
     fn start_with(options: &[&str]) -> Self {
         let (address, folder) = (free_address(), tempfile::tempdir().unwrap());
-        let process = Command::new("redis-server")
-            .args(["--bind", "127.0.0.1", "--save", "", "--port", &address.port().to_string()])
-            .args(options)
-            .current_dir(&folder)
-            .stdout(Stdio::null())
-            .spawn()
-            .expect("this benchmark needs `redis-server`");
+        let process =
+            Command::new(std::env::var("REDIS_SERVER").as_deref().unwrap_or("redis-server"))
+                .args(["--bind", "127.0.0.1", "--save", "", "--port", &address.port().to_string()])
+                .args(options)
+                .current_dir(&folder)
+                .stdout(Stdio::null())
+                .spawn()
+                .expect("this benchmark needs `redis-server`");
         let redis = Self {
             url: format!("redis://{address}"),
             port: address.port(),
@@ -145,6 +152,13 @@ impl Redis {
     /// A number from `INFO`.
     pub fn stat(&self, name: &str) -> f64 {
         self.query::<redis::InfoDict>(&["INFO"]).get(name).unwrap()
+    }
+
+    /// The time spent in scripts since `CONFIG RESETSTAT`.
+    pub fn script_micros(&self) -> f64 {
+        let stats: redis::InfoDict = self.query(&["INFO", "commandstats"]);
+        let line: String = stats.get("cmdstat_evalsha").unwrap();
+        line.split(',').find_map(|field| field.strip_prefix("usec=")).unwrap().parse().unwrap()
     }
 }
 

@@ -157,8 +157,10 @@ impl Limiter {
     /// Forgets what `key` has used.
     pub async fn reset(&self, key: impl Into<Key>) -> Result<(), Error> {
         let key = key.into();
-        let reply =
-            self.0.store.reset(LogId { retention: self.quota().retention(), ..self.log(key) });
+        let reply = self
+            .0
+            .store
+            .reset(LogId { retention: self.quota().retention().length(), ..self.log(key) });
         self.freed(key, reply.await)
     }
 

@@ -1,8 +1,9 @@
 //! What a log starts from when its key may have been evicted at the memory cap.
 
 use super::Log;
+use super::pages::Pages;
 use crate::decision::Tally;
-use crate::quota::{Nanos, Window};
+use crate::quota::{Nanos, Retention, Window};
 
 /// An upper bound for admissions whose own times are gone.
 #[derive(Clone, Copy, Default)]
@@ -75,9 +76,10 @@ pub(crate) struct Weight {
 
 impl Log {
     /// Starts an empty log from `estimate`.
-    pub(crate) fn inherit(&mut self, estimate: Estimate, now: Nanos) {
-        self.retention = estimate.total().retention;
-        self.extras_mut(now).inherited = Some(Box::new(Inherited::Counted(estimate)));
+    pub(crate) fn inherit(&mut self, estimate: Estimate) {
+        self.retention = Retention::all_exact(estimate.total().retention);
+        self.extras.get_or_insert_default().inherited =
+            Some(Box::new(Inherited::Counted(estimate)));
     }
 
     #[inline]
@@ -121,21 +123,21 @@ impl Log {
     /// Drops the inheritance if its time is up, and otherwise returns when it will be.
     pub(super) fn tidy_inherited(&mut self, now: Nanos) -> Option<Nanos> {
         let expiry = match self.inherited()? {
-            Inherited::Counted(estimate) => estimate.total().latest + self.retention,
+            Inherited::Counted(estimate) => estimate.total().latest + self.retention.length(),
             Inherited::Forgiven { until, .. } => *until,
         };
         if expiry <= now {
-            self.extras_mut(now).inherited = None;
+            self.extras.as_mut()?.inherited = None;
         }
         (expiry > now).then_some(expiry)
     }
 
     /// What the shared counters must add to cover this log.
     pub(crate) fn summary(&self) -> Summary {
-        let own =
-            Summary { units: self.units_from(0), latest: self.newest(), retention: self.retention };
+        let retention = self.retention.length();
+        let own = Summary { units: self.count_from(0).0, latest: self.latest(), retention };
         // They still hold what was inherited, unless a longer quota now keeps it for longer.
-        let outlived = self.inherited_from(0).filter(|part| part.retention < self.retention);
+        let outlived = self.inherited_from(0).filter(|part| part.retention < retention);
         outlived.copied().fold(own, Summary::plus)
     }
 
@@ -146,13 +148,13 @@ impl Log {
             None => (0, 0),
         };
         Weight {
-            entries: self.len(),
-            units: self.units_from(0).max(units),
-            latest: self.newest().max(latest),
+            entries: self.newest.len() + self.older().map_or(0, Pages::len),
+            units: self.count_from(0).0.max(units),
+            latest: self.latest().max(latest),
         }
     }
 
-    fn newest(&self) -> Nanos {
-        self.len().checked_sub(1).map_or(0, |last| self.times.get(last))
+    fn latest(&self) -> Nanos {
+        self.newest.latest().or_else(|| self.older()?.latest()).unwrap_or(0)
     }
 }

@@ -1,46 +1,46 @@
 //! The rule, as pure code. Time is an argument, and never goes back from one call to the next.
 //!
-//! The Lua in `store/redis/script` follows this step for step, and the model test holds both to it.
+//! The Lua in `store/redis/script` has the same rule, and the model test holds both to it.
 
-mod entries;
 mod inherited;
+mod merge;
+mod page;
+mod pages;
+mod record;
+mod retention;
 mod ring;
-mod slots;
+mod search;
 
-use self::entries::{Costs, search};
 use self::inherited::Inherited;
 pub(crate) use self::inherited::{Estimate, Summary, Weight};
-use self::ring::Ring;
+use self::page::{Entry, Page};
+use self::pages::Pages;
+use self::retention::Shorter;
 use crate::decision::Tally;
-use crate::quota::{Nanos, Window};
+use crate::quota::{Nanos, Retention, Window};
 use crate::{Decision, Quota, Usage};
 
 /// One key's admissions. With the key, it fills one cache line.
 #[derive(Default)]
 pub(crate) struct Log {
-    times: Ring,
-    /// How long an entry is kept: as long as the longest quota in recent use needs.
-    retention: Nanos,
+    /// All the entries of a short log, or those after the pages of a long one.
+    newest: Page,
+    /// What the longest quota in recent use needs.
+    retention: Retention,
     extras: Option<Box<Extras>>,
 }
 
-/// What a log needs only with costs, counter mode, a reset, a change of quota or an eviction.
+/// What a log needs only when it is long, or with merges, resets, a change of quota or an eviction.
 #[derive(Default)]
 struct Extras {
-    costs: Costs,
-    /// Admissions before this time are gone. Merged entries have lost the times that would tell.
-    holds_from: Nanos,
+    older: Option<Box<Pages>>,
+    /// An admission since this time may have been merged into a later entry.
+    merged_from: Option<Nanos>,
     /// Counts resets, to tell apart admissions on either side of one within a tick of the clock.
     generation: u64,
+    reset_at: Nanos,
     shorter: Option<Shorter>,
     inherited: Option<Box<Inherited>>,
-}
-
-/// A run of checks that all needed less history than the log keeps.
-#[derive(Clone, Copy)]
-struct Shorter {
-    since: Nanos,
-    retention: Nanos,
 }
 
 /// The cap does not allow an allocation.
@@ -54,27 +54,41 @@ pub(crate) struct Stamp {
 }
 
 impl Log {
-    /// Fast path: one exact window, every cost 1. It allocates nothing, and leaves any other case
-    /// to [`Self::check`].
+    /// Fast path: one exact window, every cost 1. It neither allocates nor frees, and leaves any
+    /// other case to [`Self::check`].
     #[inline]
     pub(crate) fn check_plain(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Option<Decision> {
-        let ([window], 1, None) = (quota.windows(), cost, &self.extras) else { return None };
-        if !window.is_exact() || window.length != self.retention || window.limit == 0 {
+        let ([window], 1, false) = (quota.windows(), cost, self.newest.has_costs()) else {
+            return None;
+        };
+        let is_kept =
+            window.length == self.retention.length() && quota.retention() <= self.retention;
+        if !window.is_exact() || !is_kept || window.limit == 0 {
             return None;
         }
-        self.expire(now);
-        let room = window.limit.checked_sub(self.len() as u64)?;
+        let from = self.kept_from(now);
+        let (older_units, oldest) = match self.extras.as_deref_mut() {
+            None | Some(Extras { older: None, shorter: None, inherited: None, .. }) => {
+                self.newest.expire(from);
+                (0, self.newest.oldest().unwrap_or(now))
+            }
+            Some(Extras { older: Some(older), shorter: None, inherited: None, .. }) => {
+                older.expire_in_first(from).then(|| older.count())?
+            }
+            Some(_) => return None,
+        };
+        let room = window.limit.checked_sub(older_units)?.checked_sub(self.newest.len() as u64)?;
         if room > 0 {
-            if self.times.is_full() {
+            if self.newest.len() == self.newest.capacity() {
                 return None;
             }
-            self.times.push(now);
+            self.newest.push_within_capacity(Entry { time: now, cost });
         }
         Some(Decision {
             limit: window.limit,
             window: window.length,
             remaining: room.saturating_sub(1),
-            wait: self.times.get(0) + window.length - now,
+            wait: oldest + window.length - now,
             flags: (room == 0).into(),
         })
     }
@@ -99,33 +113,42 @@ impl Log {
 
     #[inline]
     pub(crate) fn tally(&self, window: &Window, cost: u64, now: Nanos) -> Tally {
-        let first = self.first_from(window.counts_from(now));
-        let used = self.units_from(first);
-        // The entry whose expiry makes room, which is simply the oldest if there is room already.
-        let awaited = if window.fits(used, cost) {
-            first
-        } else {
-            search(first, self.len(), |index| window.fits(self.units_from(index + 1), cost))
+        let (used, oldest) = self.count_from(window.counts_from(now));
+        // The wait is for the entry whose expiry makes room. Unless more than one unit is missing,
+        // that is the oldest.
+        let time = match window.limit.checked_sub(cost) {
+            None => now,
+            Some(may_stay) if used > may_stay + 1 => self.time_leaving(may_stay),
+            Some(_) => oldest.unwrap_or(now),
         };
-        let time = if awaited < self.len() { self.times.get(awaited) } else { now };
         let own = Tally { used, wait_nanos: window.expiry(time) - now };
         if self.extras.is_some() { self.with_inherited(own, window, cost, now) } else { own }
     }
 
-    /// Adds an admission, whether or not it fits. [`Self::age`] comes first.
     #[inline]
-    pub(crate) fn record(
-        &mut self,
-        quota: &Quota,
-        cost: u64,
-        now: Nanos,
-        may_grow: &impl Fn(usize) -> bool,
-    ) -> Result<(), NoRoom> {
-        let longest = quota.longest();
-        match cost {
-            0 => Ok(()),
-            _ if longest.is_exact() => self.push(now, cost, longest.limit, may_grow),
-            _ => self.record_in_slot(quota, cost, now, may_grow),
+    fn older(&self) -> Option<&Pages> {
+        self.extras.as_ref()?.older.as_deref()
+    }
+
+    #[inline]
+    fn oldest(&self) -> Option<Nanos> {
+        self.older().map(|older| older.count().1).or(self.newest.oldest())
+    }
+
+    /// The cost of the entries at or after `time`, and the time of the first of them.
+    #[inline]
+    fn count_from(&self, time: Nanos) -> (u64, Option<Nanos>) {
+        match self.older().and_then(|older| older.count_from(time)) {
+            Some((units, first)) => (units.saturating_add(self.newest.units_from(0)), Some(first)),
+            None => self.newest.count_from(time),
+        }
+    }
+
+    /// The time of the first entry that has at most `may_stay` units after it, in a log with more.
+    fn time_leaving(&self, may_stay: u64) -> Nanos {
+        match (self.older(), may_stay.checked_sub(self.newest.units_from(0))) {
+            (Some(older), Some(may_stay)) => older.time_leaving(may_stay),
+            _ => self.newest.time_leaving(may_stay),
         }
     }
 
@@ -133,14 +156,15 @@ impl Log {
     #[inline]
     pub(crate) fn age(&mut self, quota: &Quota, now: Nanos) {
         self.expire(now);
-        if self.retention != quota.retention() || self.extras.is_some() {
+        let is_shortening = self.extras.as_ref().is_some_and(|extras| extras.shorter.is_some());
+        if self.retention != quota.retention() || is_shortening {
             self.keep_for(quota.retention(), now);
         }
     }
 
     #[inline]
     fn kept_from(&self, now: Nanos) -> Nanos {
-        (now + 1).saturating_sub(self.retention)
+        (now + 1).saturating_sub(self.retention.length())
     }
 
     /// The earliest time that counts in `window` and is still kept.
@@ -151,41 +175,26 @@ impl Log {
 
     #[inline]
     fn expire(&mut self, now: Nanos) {
-        let expired = self.first_from(self.kept_from(now));
-        if expired > 0 {
-            self.drop_oldest(expired);
+        let from = self.kept_from(now);
+        self.change_older(|older| older.expire(from));
+        if self.older().is_none() {
+            self.newest.expire(from);
         }
     }
 
-    /// Retention grows at once. It shrinks only after a full old window, so that switching plans
-    /// cannot erase history.
-    fn keep_for(&mut self, retention: Nanos, now: Nanos) {
-        let fresh = Shorter { since: now, retention };
-        let is_empty = self.len() == 0 && self.inherited_from(self.kept_from(now)).next().is_none();
-        if retention >= self.retention || is_empty {
-            self.retention = retention;
-            if let Some(extras) = &mut self.extras {
-                extras.shorter = None;
-            }
-            return;
-        }
-        let mut run = self.extras_mut(now).shorter.unwrap_or(fresh);
-        run.retention = run.retention.max(retention);
-        if now - run.since >= self.retention {
-            (self.retention, run) = (run.retention, fresh);
-        }
-        self.extras_mut(now).shorter = (retention < self.retention).then_some(run);
-    }
-
-    fn extras_mut(&mut self, now: Nanos) -> &mut Extras {
-        let holds_from = if self.len() > 0 { self.times.get(0) } else { now };
-        self.extras.get_or_insert_with(|| Box::new(Extras { holds_from, ..Extras::default() }))
+    /// Changes the pages, if there are any, and drops them if that leaves none.
+    #[inline]
+    fn change_older<R>(&mut self, change: impl FnOnce(&mut Pages) -> R) -> Option<R> {
+        let older = &mut self.extras.as_mut()?.older;
+        let result = change(older.as_mut()?);
+        older.take_if(|older| older.is_empty());
+        Some(result)
     }
 
     pub(crate) fn usage(&self, quota: &Quota, now: Nanos) -> Usage {
         let counts = quota.windows().iter().map(|window| {
             let from = self.counted_from(window, now);
-            self.units_from(self.first_from(from)).saturating_add(self.inherited_units(from))
+            self.count_from(from).0.saturating_add(self.inherited_units(from))
         });
         Usage::from_counts(quota, counts)
     }
@@ -199,54 +208,58 @@ impl Log {
     /// Returns the units that were taken back.
     pub(crate) fn refund(&mut self, stamp: Stamp, cost: u64, now: Nanos) -> u64 {
         self.expire(now);
-        let index = self.first_from(stamp.time);
-        let is_held = match &self.extras {
-            Some(extras) => {
-                stamp.generation == extras.generation && stamp.time >= extras.holds_from
-            }
-            None => {
-                stamp.generation == 0 && index < self.len() && self.times.get(index) == stamp.time
-            }
-        };
-        // Entries of one time are interchangeable, so the units may be spread over several.
-        let mut taken = 0;
-        while is_held && taken < cost && index < self.len() {
-            taken += self.take(index, cost - taken);
+        let Stamp { time, generation } = stamp;
+        if generation != self.stamp(now).generation || time < self.kept_from(now) {
+            return 0;
         }
-        taken
+        let merged_from = self.extras.as_ref().and_then(|extras| extras.merged_from);
+        let holds_it = |found| found == time || merged_from.is_some_and(|from| from <= time);
+        // Entries of one time are interchangeable, so the units may be spread over several pages.
+        let mut left = cost;
+        while left > 0
+            && let Some(taken @ 1..) = self.change_older(|older| older.take(time, left, holds_it))
+        {
+            left -= taken;
+        }
+        let index = self.newest.first_from(time);
+        if left > 0 && index < self.newest.len() && holds_it(self.newest.time(index)) {
+            left -= self.newest.take(index, left);
+        }
+        cost - left
     }
 
     /// Empties the log, and forgives what the shared counters hold for its key.
     pub(crate) fn reset(&mut self, estimate: Option<&Estimate>, now: Nanos) {
-        let generation = self.stamp(now).generation + 1;
-        *self = Self::default();
-        let extras = self.extras_mut(now);
-        extras.generation = generation;
-        extras.inherited = estimate.map(|estimate| Box::new(Inherited::forgiven(estimate, now)));
+        let extras = Extras {
+            generation: self.stamp(now).generation + 1,
+            reset_at: now,
+            inherited: estimate.map(|estimate| Box::new(Inherited::forgiven(estimate, now))),
+            ..Extras::default()
+        };
+        *self = Self { extras: Some(Box::new(extras)), ..Self::default() };
     }
 
     #[inline]
     pub(crate) fn heap_bytes(&self) -> usize {
         let extras = |extras: &Extras| {
             let inherited = extras.inherited.as_deref().map_or(0, Inherited::heap_bytes);
-            size_of::<Extras>() + extras.costs.before.heap_bytes() + inherited
+            size_of::<Extras>() + extras.older.as_deref().map_or(0, Pages::heap_bytes) + inherited
         };
-        self.times.heap_bytes() + self.extras.as_deref().map_or(0, extras)
+        self.newest.heap_bytes() + self.extras.as_deref().map_or(0, extras)
     }
 
     /// Drops what has expired. Returns when more will, or `None` if nothing is left to keep.
     pub(crate) fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
         self.expire(now);
         let inherited_until = self.tidy_inherited(now);
-        self.times.shrink();
-        if let Some(extras) = &mut self.extras {
-            extras.costs.before.shrink();
+        if self.change_older(Pages::shrink).is_none() {
+            self.newest.shrink();
         }
-        if self.len() > 0 {
-            return Some(self.times.get(0) + self.retention);
+        if let Some(oldest) = self.oldest() {
+            return Some(oldest + self.retention.length());
         }
         // The generation matters until the clock has moved on from the reset.
-        let just_reset = |extras: &Extras| extras.generation > 0 && extras.holds_from >= now;
+        let just_reset = |extras: &Extras| extras.generation > 0 && extras.reset_at >= now;
         inherited_until.or(self.extras.as_deref().is_some_and(just_reset).then_some(now + 1))
     }
 }

@@ -1,4 +1,4 @@
-/// A queue of numbers whose front lives inline.
+/// A queue of up to 65,535 numbers, whose front lives inline.
 ///
 /// A queue of one needs no allocation, and most decisions read only the front, so they stay in the
 /// table's cache line. The owner decides when it grows, which is how the memory cap is kept.
@@ -7,13 +7,13 @@ pub(super) struct Ring {
     front: u64,
     rest: Box<[u64]>,
     /// Where the second item is in `rest`.
-    head: u32,
-    len: u32,
+    head: u16,
+    len: u16,
+    /// For the owner's use. It is here because beside the ring it would take a word.
+    pub(super) is_paired: bool,
 }
 
 impl Ring {
-    pub(super) const MAX_CAPACITY: usize = u32::MAX as usize;
-
     #[inline]
     pub(super) fn len(&self) -> usize {
         self.len as usize
@@ -22,11 +22,6 @@ impl Ring {
     #[inline]
     pub(super) fn capacity(&self) -> usize {
         self.rest.len() + 1
-    }
-
-    #[inline]
-    pub(super) fn is_full(&self) -> bool {
-        self.len() == self.capacity()
     }
 
     #[inline]
@@ -58,7 +53,7 @@ impl Ring {
 
     #[inline(always)]
     pub(super) fn push(&mut self, item: u64) {
-        debug_assert!(!self.is_full());
+        debug_assert!(self.len() < self.capacity());
         self.set(self.len(), item);
         self.len += 1;
     }
@@ -68,17 +63,15 @@ impl Ring {
     pub(super) fn advance(&mut self, count: usize) {
         if count < self.len() {
             self.front = self.get(count);
-            self.head = self.position(count + 1) as u32;
+            self.head = self.position(count + 1) as u16;
         }
-        self.len -= count as u32;
+        self.len -= count as u16;
     }
 
-    /// Closes the gap from the back, because refunds remove recent items.
-    pub(super) fn remove(&mut self, index: usize) {
-        for later in index + 1..self.len() {
-            self.set(later - 1, self.get(later));
-        }
-        self.len -= 1;
+    /// Drops items from the back, or adds ones that are yet to be set.
+    pub(super) fn set_len(&mut self, len: usize) {
+        debug_assert!(len <= self.capacity());
+        self.len = len as u16;
     }
 
     pub(super) fn resize(&mut self, capacity: usize) {

@@ -1,8 +1,10 @@
+mod retention;
 mod text;
 mod window;
 
 use std::time::Duration;
 
+pub(crate) use retention::Retention;
 pub(crate) use text::Span;
 pub(crate) use window::Nanos;
 pub use window::Window;
@@ -37,7 +39,7 @@ pub struct Quota {
     windows: [Window; Self::MAX_WINDOWS],
     count: usize,
     /// How long the windows need an entry to be kept.
-    retention: Nanos,
+    retention: Retention,
 }
 
 /// A `const fn` can neither build nor drop an [`Error`], so it names the flaw instead.
@@ -150,8 +152,15 @@ impl Quota {
     }
 
     #[inline]
-    pub(crate) const fn retention(&self) -> Nanos {
+    pub(crate) const fn retention(&self) -> Retention {
         self.retention
+    }
+
+    /// The most slots that the windows can have in use, in a log that keeps `length` of history.
+    pub(crate) fn slots_in(&self, length: Nanos) -> u64 {
+        let shorter = self.windows()[..self.count - 1].iter().map(|w| (w.length, w.slot));
+        let spans = shorter.chain([(length, self.longest().slot)]);
+        spans.filter_map(|(length, slot)| Some(length.checked_div(slot)? + 2)).sum()
     }
 
     const fn checked_new(limit: u64, window: Duration) -> Checked {
@@ -167,7 +176,7 @@ impl Quota {
         let length = window.as_nanos() as Nanos;
         let mut windows = [Window::UNUSED; Self::MAX_WINDOWS];
         windows[0] = Window { limit, length, slot: 0 };
-        Ok(Self { windows, count: 1, retention: length })
+        Ok(Self { windows, count: 1, retention: Retention::of(windows.split_at(1).0) })
     }
 
     const fn checked_and(mut self, other: Self) -> Checked {
@@ -226,15 +235,7 @@ impl Quota {
     }
 
     const fn with_retention(mut self) -> Self {
-        self.retention = 0;
-        let mut at = 0;
-        while at < self.count {
-            let retention = self.windows[at].length + self.windows[at].slot;
-            if retention > self.retention {
-                self.retention = retention;
-            }
-            at += 1;
-        }
+        self.retention = Retention::of(self.windows());
         self
     }
 }

@@ -266,7 +266,7 @@ impl Expiring for Known {
         Summary { units: own.units.max(*used), latest, retention }
     }
 
-    fn inherit(&mut self, estimate: Estimate, now: Nanos) {
-        self.log.inherit(estimate, now);
+    fn inherit(&mut self, estimate: Estimate) {
+        self.log.inherit(estimate);
     }
 }

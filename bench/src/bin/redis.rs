@@ -1,10 +1,10 @@
 //! `RedisStore` beside the usual sorted-set script, on one server. The client has one thread.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bench::{Redis, Relay, in_turns, median, table, wanted};
-use futures_util::future::join_all;
+use bench::{Redis, Relay, in_turns, median, seconds, table, wanted};
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{IntoConnectionInfo, Script};
@@ -18,15 +18,24 @@ const CALLS: u64 = 50 * KEYS;
 
 #[derive(Clone)]
 enum Contender {
-    Ours(Limiter),
+    /// Each call costs from 1 up to the number.
+    Ours(Limiter, u64),
     SortedSet(MultiplexedConnection, Arc<Script>, Window),
 }
 
 impl Contender {
+    /// The sorted set has no costs.
+    fn with_costs(&self, max_cost: u64) -> Self {
+        match self {
+            Self::Ours(limiter, _) => Self::Ours(limiter.clone(), max_cost),
+            other => other.clone(),
+        }
+    }
+
     async fn admits(&mut self, key: u64) -> bool {
         match self {
-            Self::Ours(limiter) => {
-                let decision = limiter.check(key).await.unwrap();
+            Self::Ours(limiter, max_cost) => {
+                let decision = limiter.check_n(key, fastrand::u64(1..=*max_cost)).await.unwrap();
                 assert!(!decision.is_local());
                 decision.is_allowed()
             }
@@ -44,6 +53,8 @@ impl Contender {
 struct Bench {
     redis: Redis,
     runtime: Runtime,
+    /// A store that finds its logs flushed asks Redis why, so each round has keys of its own.
+    first_key: Cell<u64>,
 }
 
 impl Bench {
@@ -60,7 +71,7 @@ impl Bench {
         let connection = self.runtime.block_on(client.unwrap().get_multiplexed_async_connection());
         let script = Script::new(include_str!("../sorted_set.lua"));
         [
-            Contender::Ours(self.limiter(quota)),
+            Contender::Ours(self.limiter(quota), 1),
             Contender::SortedSet(
                 connection.unwrap(),
                 script.into(),
@@ -78,15 +89,25 @@ impl Bench {
         calls: u64,
         expected: bool,
     ) -> Vec<f64> {
+        self.drive_each(vec![who.clone(); callers as usize], keys, calls, expected)
+    }
+
+    fn drive_each(
+        &self,
+        callers: Vec<Contender>,
+        keys: u64,
+        calls: u64,
+        expected: bool,
+    ) -> Vec<f64> {
         self.runtime.block_on(async {
-            let mut tasks = JoinSet::new();
-            for caller in 0..callers {
-                let mut who = who.clone();
+            let (mut tasks, step) = (JoinSet::new(), callers.len());
+            let first_key = self.first_key.get();
+            for (caller, mut who) in (0..).zip(callers) {
                 tasks.spawn(async move {
                     let mut times = Vec::new();
-                    for call in (caller..calls).step_by(callers as usize) {
+                    for call in (caller..calls).step_by(step) {
                         let start = Instant::now();
-                        assert_eq!(who.admits(call % keys).await, expected);
+                        assert_eq!(who.admits(first_key + call % keys).await, expected);
                         times.push(start.elapsed().as_secs_f64());
                     }
                     times
@@ -98,6 +119,7 @@ impl Bench {
 
     fn refill(&self, who: &Contender, keys: u64, entries: u64) {
         self.redis.query::<()>(&["FLUSHALL"]);
+        self.first_key.set(self.first_key.get() + CALLS);
         self.drive(who, 256, keys, keys * entries, true);
     }
 
@@ -105,32 +127,44 @@ impl Bench {
     fn row(&self, name: &str, quota: Quota, rounds: usize, measure: impl Fn(&Contender) -> f64) {
         if wanted(name) {
             let [ours, theirs] = self.contenders(quota);
-            let [ours, theirs] =
-                in_turns(rounds, [&mut || measure(&ours), &mut || measure(&theirs)]);
-            let digits = if ours < 100.0 { 1 } else { 0 };
-            println!("| {name} | {ours:.digits$} | {theirs:.digits$} | {:.2} |", ours / theirs);
+            compare(name, rounds, [&mut || measure(&ours), &mut || measure(&theirs)]);
         }
     }
 
     fn decisions_a_second(&self, who: &Contender, entries: u64, admitting: bool) -> f64 {
         self.refill(who, KEYS, entries);
-        let start = Instant::now();
-        self.drive(who, 256, KEYS, CALLS, admitting);
-        CALLS as f64 / start.elapsed().as_secs_f64()
+        CALLS as f64 / seconds(|| self.drive(who, 256, KEYS, CALLS, admitting))
     }
 
     fn cpu_micros_per_decision(&self, who: &Contender, entries: u64, admitting: bool) -> f64 {
-        let cpu = || self.redis.stat("used_cpu_user") + self.redis.stat("used_cpu_sys");
         self.refill(who, KEYS, entries);
-        let before = cpu();
-        self.drive(who, 256, KEYS, CALLS, admitting);
-        1e6 * (cpu() - before) / CALLS as f64
+        self.cpu_micros(|| self.drive(who, 256, KEYS, CALLS, admitting))
     }
+
+    /// The server's CPU for each of the `calls`.
+    fn cpu_micros(&self, calls: impl FnOnce() -> Vec<f64>) -> f64 {
+        let cpu = || self.redis.stat("used_cpu_user") + self.redis.stat("used_cpu_sys");
+        let (before, calls) = (cpu(), calls().len());
+        1e6 * (cpu() - before) / calls as f64
+    }
+
+    /// What Redis reports for a run of the script, when one caller goes round the keys.
+    fn script_micros(&self, who: &Contender, calls: u64) -> f64 {
+        self.redis.query::<()>(&["CONFIG", "RESETSTAT"]);
+        self.drive(who, 1, KEYS, calls, true);
+        self.redis.script_micros() / calls as f64
+    }
+}
+
+fn compare(name: &str, rounds: usize, contenders: [&mut dyn FnMut() -> f64; 2]) {
+    let [ours, theirs] = in_turns(rounds, contenders);
+    let digits = if ours < 100.0 { 1 } else { 0 };
+    println!("| {name} | {ours:.digits$} | {theirs:.digits$} | {:.2} |", ours / theirs);
 }
 
 fn main() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let bench = Bench { redis: Redis::start(), runtime };
+    let bench = Bench { redis: Redis::start(), runtime, first_key: Cell::new(0) };
     table(&["Work", "Ours", "Sorted set", "Ratio"]);
 
     // When admitting, logs grow from 25 entries to 75. When refusing, they hold 50.
@@ -157,7 +191,40 @@ fn main() {
             |who| bench.decisions_a_second(who, 25, true),
         );
     }
-    for entries in [50, 1_000] {
+    let roomy = Quota::per_hour(999_999);
+    bench.row("decisions a second, 256 callers, admitting costs of 1 to 1000", roomy, 11, |who| {
+        bench.decisions_a_second(&who.with_costs(1_000), 25, true)
+    });
+    let counter = roomy.resolution(Duration::from_secs(60));
+    bench.row("decisions a second, 256 callers, admitting in counter mode", counter, 5, |who| {
+        bench.decisions_a_second(who, 25, true)
+    });
+    for entries in [200, 1_000] {
+        let name = format!("decisions a second, 256 callers, admitting at {entries} entries");
+        bench.row(&name, roomy, 3, |who| bench.decisions_a_second(who, entries - 25, true));
+    }
+    for (work, keys) in [("one key", 1), ("new keys", CALLS)] {
+        bench.row(&format!("decisions a second, 256 callers, admitting {work}"), roomy, 5, |who| {
+            bench.refill(who, 0, 0);
+            CALLS as f64 / seconds(|| bench.drive(who, 256, keys, CALLS, true))
+        });
+    }
+
+    for (work, quota) in [("one window", Quota::per_hour(100)), ("two windows", two_windows)] {
+        bench.row(&format!("script time with one key a run, {work}, µs"), quota, 9, |who| {
+            bench.refill(who, KEYS, 45);
+            bench.script_micros(who, 10 * KEYS)
+        });
+    }
+    let name = "script time with one key a run, keys idle for a second, µs";
+    bench.row(name, Quota::per_hour(100), 9, |who| {
+        bench.refill(who, KEYS, 50);
+        std::thread::sleep(Duration::from_secs(1));
+        bench.script_micros(who, KEYS)
+    });
+    fleet(&bench);
+
+    for entries in [1, 50, 1_000] {
         bench.row(
             &format!("bytes a key at {entries} entries"),
             Quota::per_hour(entries),
@@ -172,7 +239,6 @@ fn main() {
             },
         );
     }
-    let roomy = Quota::per_hour(99_999);
     for entries in [100, 70_000] {
         bench.row(
             &format!("median latency, one caller, admitting at {entries} entries, µs"),
@@ -219,7 +285,6 @@ fn main() {
         1e6 * median((0..25).map(lone_call).collect())
     });
 
-    refunds(&bench);
     distance(&bench);
 
     // On a cluster, keys in different slots cannot share a run of the script.
@@ -232,25 +297,20 @@ fn main() {
     );
 }
 
-/// The sorted set has no counterpart with costs, so these stand alone.
-fn refunds(bench: &Bench) {
-    let limiter = bench.limiter(Quota::per_hour(999_999));
-    for (later, cost) in [(100, 1), (100, 2), (70_000, 1), (70_000, 2)] {
-        let name = format!("a refund of cost {cost} after {later} later admissions, µs");
-        let mut refund = || {
-            bench.redis.query::<()>(&["FLUSHALL"]);
-            bench.runtime.block_on(async {
-                let charge = limiter.charge(0, cost).await.unwrap();
-                for _ in 0..later / 100 {
-                    join_all((0..100).map(|_| limiter.check_n(0, cost))).await;
-                }
-                let start = Instant::now();
-                charge.refund().await.unwrap();
-                1e6 * start.elapsed().as_secs_f64()
-            })
+/// Each replica has a store or a connection of its own, so few calls share a run of the script.
+fn fleet(bench: &Bench) {
+    let names = ["decisions a second", "server CPU a decision in µs"];
+    for (is_cpu, name) in [false, true].into_iter().zip(names) {
+        let name = format!("{name}, 32 replicas with 2 callers each");
+        let measure = |replicas: &[Contender]| {
+            bench.refill(&replicas[0], KEYS, 25);
+            let calls = || bench.drive_each([replicas, replicas].concat(), KEYS, CALLS, true);
+            if is_cpu { bench.cpu_micros(calls) } else { CALLS as f64 / seconds(calls) }
         };
         if wanted(&name) {
-            println!("| {name} | {:.0} | | |", in_turns(5, [&mut refund])[0]);
+            let replicas = (0..32).map(|_| <(_, _)>::from(bench.contenders(Quota::per_hour(100))));
+            let (ours, theirs): (Vec<_>, Vec<_>) = replicas.unzip();
+            compare(&name, 5, [&mut || measure(&ours), &mut || measure(&theirs)]);
         }
     }
 }
@@ -260,11 +320,9 @@ fn distance(bench: &Bench) {
     let relay = Relay::before(bench.redis.port);
     let rate = |url: &str, callers: u64| {
         let store = RedisStore::open(url).unwrap();
-        let who = Contender::Ours(Limiter::with_store("api", Quota::per_hour(9_999), store));
+        let who = Contender::Ours(Limiter::with_store("api", Quota::per_hour(9_999), store), 1);
         bench.refill(&who, KEYS, 1);
-        let start = Instant::now();
-        bench.drive(&who, callers, KEYS, 5 * CALLS, true);
-        5.0 * CALLS as f64 / start.elapsed().as_secs_f64()
+        5.0 * CALLS as f64 / seconds(|| bench.drive(&who, callers, KEYS, 5 * CALLS, true))
     };
     for (millis, callers) in [(1, 1_024), (20, 8_192), (100, 32_768)] {
         let name = format!(

@@ -55,7 +55,8 @@ struct Entry {
     kept_until: u64,
     /// The latest time that counter mode, under some earlier quota, may have moved it to.
     latest: u64,
-    charge: Charge,
+    /// Until it is refunded.
+    charge: Option<Charge>,
 }
 
 struct Run<'a> {
@@ -162,7 +163,7 @@ impl Run<'_> {
         }
 
         if decision.is_allowed() && cost > 0 {
-            let time = self.now;
+            let (time, charge) = (self.now, Some(charge));
             self.entries.push(Entry { time, cost, kept_until: time + 1, latest: time, charge });
         }
         for index in 0..self.entries.len() {
@@ -189,7 +190,12 @@ impl Run<'_> {
     async fn refund(&mut self) {
         let recent = self.entries.len().saturating_sub(if self.rng.bool() { 5 } else { 500 });
         let Some(index) = self.rng.choice(recent..self.entries.len()) else { return };
-        self.entries.remove(index).charge.refund().await.unwrap();
+        let Some(charge) = self.entries[index].charge.take() else { return };
+        charge.refund().await.unwrap();
+        // A store that holds an entry for longer than it must need not find it for a refund.
+        if self.entries[index].kept_until > self.now {
+            self.entries.remove(index);
+        }
     }
 
     async fn usage(&mut self) {

@@ -125,7 +125,7 @@ impl<V: Expiring> Entry<'_, V> {
     fn first_value(&self) -> V {
         let mut value = V::default();
         if let Some(estimate) = self.estimate() {
-            value.inherit(estimate, self.now);
+            value.inherit(estimate);
         }
         value
     }

@@ -15,7 +15,7 @@ pub(in crate::store) trait Expiring: Default {
     fn summary(&self) -> Summary;
 
     /// Starts an empty value from what evicted ones may have held.
-    fn inherit(&mut self, estimate: Estimate, now: Nanos);
+    fn inherit(&mut self, estimate: Estimate);
 }
 
 impl Expiring for Log {
@@ -36,7 +36,7 @@ impl Expiring for Log {
         self.summary()
     }
 
-    fn inherit(&mut self, estimate: Estimate, now: Nanos) {
-        self.inherit(estimate, now);
+    fn inherit(&mut self, estimate: Estimate) {
+        self.inherit(estimate);
     }
 }

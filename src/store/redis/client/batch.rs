@@ -2,7 +2,7 @@
 
 use futures_util::future::BoxFuture;
 use redis::cluster_routing::Slot;
-use redis::{Pipeline, RedisError, RedisResult, Value};
+use redis::{Pipeline, RedisError, RedisResult, ServerError, Value};
 
 use super::connection::Connection;
 use super::failure::{self, unavailable};
@@ -33,6 +33,8 @@ pub(super) enum Outcome {
     Lost(Error),
     /// The call did not run, here and in the cases below, so sending it again is safe.
     Rejected(Error),
+    /// The calls before it in its run had taken long enough.
+    Deferred,
     UnknownScript,
     CrossSlot,
     Redirected(Option<Address>, Routing),
@@ -103,16 +105,16 @@ impl Batch {
         };
         for run in self.runs {
             let reply = replies.nth((run[0].routing == Routing::Asking).into());
-            match reply.unwrap_or(Value::Nil) {
-                Value::Array(values) if values.len() == run.len() => {
-                    for (job, value) in run.into_iter().zip(values) {
-                        settle(job, outcome_for_key(address, value));
-                    }
+            let reply = reply.unwrap_or(Value::Nil);
+            if let Some(answers) =
+                script::read_reply(&reply, run.iter().map(|job| &job.call.request))
+            {
+                for (job, answer) in run.into_iter().zip(answers) {
+                    settle(job, outcome_for_key(address, answer));
                 }
-                other => {
-                    let outcome = outcome_for_run(address, other);
-                    run.into_iter().for_each(|job| settle(job, outcome.clone()));
-                }
+            } else {
+                let outcome = outcome_for_run(address, reply);
+                run.into_iter().for_each(|job| settle(job, outcome.clone()));
             }
         }
     }
@@ -132,7 +134,7 @@ pub(super) async fn probe(
     text_only.arg("0".repeat(40)).arg(1).arg(key);
     for reply in connection.ask_all(&[text_only, run]).await {
         let reply = reply?;
-        if !matches!(reply, Value::Array(_))
+        if !matches!(reply, Value::Array(_) | Value::BulkString(_))
             && let Outcome::Rejected(error) | Outcome::Lost(error) =
                 outcome_for_run(&connection.address, reply)
         {
@@ -142,11 +144,11 @@ pub(super) async fn probe(
     Ok(())
 }
 
-fn outcome_for_key(address: &Address, value: Value) -> Outcome {
-    match value {
-        Value::BulkString(bytes) => Outcome::Answered(Answer(bytes)),
-        Value::ServerError(error) => Outcome::KeyFailed(failure::of_key(address, &error)),
-        _ => foreign(address),
+fn outcome_for_key(address: &Address, answer: Result<Answer, ServerError>) -> Outcome {
+    match answer {
+        Ok(answer) => Outcome::Answered(answer),
+        Err(error) if error.code() == "DEFERRED" => Outcome::Deferred,
+        Err(error) => Outcome::KeyFailed(failure::of_key(address, &error)),
     }
 }
 

@@ -45,6 +45,11 @@ impl Delivery<'_> {
                 let may_repeat = self.may_run_twice(&job);
                 self.retry_or_fail(job, &error, may_repeat);
             }
+            Outcome::Deferred => {
+                // Each run gets some calls done, so this ends without being counted as a try.
+                job.tries = (job.tries - 1).max(1);
+                self.send_again(job, self.server);
+            }
             Outcome::UnknownScript => {
                 job.form = Form::Source;
                 self.send_again(job, self.server);

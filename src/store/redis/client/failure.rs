@@ -102,8 +102,16 @@ fn explain(server: impl Display, error: &ServerError, text: String) -> Error {
     }
 }
 
-/// For an error inside the script, which wraps them all in one code.
+/// For an error inside the script, which wraps Redis's own in one code.
 pub(super) fn of_key(server: impl Display, error: &ServerError) -> Error {
+    if error.code() == "LATER" {
+        let message = format!(
+            "Redis at {server} holds this key's log in format {}, which a later release wrote; \
+             upgrade this replica",
+            error.details().unwrap_or("").escape_debug(),
+        );
+        return Error::new(ErrorKind::StoreDamaged, message);
+    }
     if mentions(error, &FORBIDDEN) {
         let text = error.details().unwrap_or("");
         return set_up(

@@ -1,64 +1,66 @@
--- Runs one call for each key. mod.rs is the other end.
---
--- ARGV[1] is the time or -1 for Redis's own, a random number, and the TTL's margin in ms.
--- ARGV[1 + n] is the request for KEYS[n], or ARGV[2] is for them all. Requests and replies are
--- big-endian doubles.
+-- Runs the calls. request.rs writes them, and answer.rs reads the reply.
 
-local requests, whole_rule, sampled = {}, nil, seed % #KEYS + 1
+local USAGE, REFUND, RESET = 2, 3, 4
+-- About a millisecond. The client sends the calls that are left again, so others get a turn.
+local MOST_WORK = 500
 
-local function parse(text)
-  local kind, cost, time, generation, at = unpack('>dddd', text)
-  local windows, reach = {}, 0
-  while at <= #text do
-    local limit, length, slot
-    limit, length, slot, at = unpack('>ddd', text, at)
-    windows[#windows + 1] = { limit = limit, length = length, slot = slot }
-    reach = max(reach, length + slot)
+-- As `apply`, for a key that is not a string (`false`), or that this run may have changed (`nil`).
+local function find_and_apply(key, value, paged_until, is_refund, cost, details, last)
+  if value == nil then
+    if pages then value, paged_until = pages.reopen(key) end
+    value = value or call('MGET', key)[1]
   end
-  local only = kind == CHECK and cost == 1 and #windows == 1 and windows[1]
-  requests[text] = {
-    kind = kind, cost = cost, time = time, generation = generation, windows = windows,
-    reach = reach, plain_limit = only and only.slot == 0 and only.limit > 0 and only.limit,
-  }
-  return requests[text]
+  local list_end = not value and call('LINDEX', key, '-1')
+  if list_end then
+    value, paged_until = (pages or define_pages()).open(key, list_end, details)
+  elseif not value then
+    if is_refund then return end
+    -- A new log must not pass for the one before it. Only a reset makes an even generation.
+    local generation, total = seed % 2 ^ 31 * 2 + 1, cost and cost > 1 and '\0\0\0' or ''
+    value = header(4 + #total, 4, args[details + 1], 0, generation, args[details], reading) .. total
+  end
+  return apply(key, value, paged_until, is_refund, cost, details, last)
 end
 
-local function answer(key, last, request, index)
-  local reply = last and request.plain_limit and check_plain(key, last, request)
-  if reply then return reply end
-  -- A new log must not pass for the one before it. Only a reset makes an even generation.
-  local generation = (seed + index) % 2 ^ 31 * 2 + 1
-  if not last and request.plain_limit then return start_plain(key, request.reach, generation) end
-  whole_rule = whole_rule or define_whole_rule()
-  return whole_rule(key, last, request, generation)
+-- Whatever is not numbers goes back in pairs: a call's place in the run, and its text or error.
+local others, calls = nil, 0
+local step, details, last = FIRST_STEP, 0, 0
+numbers_len = 0
+while step < #args do
+  local kind, cost, size = args[step], args[step + 3], args[step + 4]
+  if size > 0 then details, last = step + 5, step + 4 + size end
+  for index = args[step + 1], args[step + 2] do
+    local value, ok, other = values[index], true, nil
+    values[index] = nil
+    if value == true then
+      -- plain.lua has answered it.
+    elseif pages and pages.work > MOST_WORK then
+      other = { err = 'DEFERRED the run is over' }
+    elseif kind <= REFUND then
+      ok, other = pcall(value and apply or find_and_apply,
+        KEYS[index], value, nil, kind == REFUND, kind ~= USAGE and cost, details, last)
+    elseif kind == RESET then
+      ok, other = pcall((pages or define_pages()).reset, KEYS[index], cost, seed + calls)
+    else
+      local info = redis.pcall('INFO', 'memory')
+      other = type(info) == 'string' and info:match('maxmemory_policy:(%S+)') or ''
+    end
+    if other then
+      others = others or { '' }
+      others[#others + 1] = calls
+      others[#others + 1] = ok and other or (pages or define_pages()).explain(KEYS[index], other)
+    end
+    if kind <= USAGE then
+      local len = numbers_len + 2 * (last - details + 1) / 3
+      for at = numbers_len + 1, other and len or 0 do numbers[at] = 0 end
+      numbers_len = len
+    end
+    calls = calls + 1
+  end
+  step = step + 5 + size
 end
 
-local function run(index)
-  local key, text = KEYS[index], ARGV[index + 1] or ARGV[2]
-  local request = requests[text] or parse(text)
-  if request.kind == RESET then
-    return reset(key, request, (seed + index) % (2 ^ 31 - 1) * 2 + 2)
-  end
-  if request.kind == EVICTION_POLICY then
-    local info = redis.pcall('INFO', 'memory')
-    return type(info) == 'string' and info:match('maxmemory_policy:(%S+)') or ''
-  end
-  local last = call('LINDEX', key, '-1')
-  if last and #last < HEADER_BYTES then error('DAMAGED') end
-  local reply = answer(key, last, request, index)
-  -- Puts back a TTL that someone has removed. That is rare, so one key a batch is looked at.
-  if index == sampled and last and request.kind == CHECK and call('PTTL', key) == -1 then
-    local _, _, _, _, _, latest, keep = unpack(HEADER, last)
-    renew_ttl(key, latest, keep)
-  end
-  return reply
-end
-
-local replies = {}
-for index = 1, #KEYS do
-  -- One bad value must not fail the other keys of its batch.
-  local ok, reply = pcall(run, index)
-  if not ok then reply = { err = 'KEY ' .. (type(reply) == 'table' and reply.err or reply) } end
-  replies[index] = reply
-end
-return replies
+local reply = pack(('<d'):rep(numbers_len), spread(numbers, 1, numbers_len))
+if not others then return reply end
+others[1] = reply
+return others

@@ -1,54 +1,58 @@
--- The usual case, and the whole rule in small: one exact window, in which each entry costs 1.
--- `last` is the log's last element. For any other case this writes nothing and returns nothing.
+-- Fast path for the run's first step: exact windows, every cost 1, and a short log that has room.
+-- It marks the values that it has answered as `true`. If that is all of them, the run ends here,
+-- before the rest of the script has defined anything.
 
-local HEADER_ENTRIES_TIME = HEADER .. 'c0I7'
+local CHECK, FIRST_STEP = 1, 4
+if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
+  local details, last = FIRST_STEP + 5, FIRST_STEP + 4 + args[FIRST_STEP + 4]
+  local wanted_keep, wanted_plan, start = args[details], args[details + 1], HEADER_BYTES + 1
+  local find, try, is_done, ttl_text = string.find, redis.pcall, last + 1 == #args, nil
 
-local function start_plain(key, keep, generation)
-  local sum = checksum(generation, 0, 1, reading, reading, keep, reading, 0)
-  -- Scripts don't roll back, so a user who may not set a TTL must fail before there is a key.
-  renew_ttl(key, reading, keep)
-  call('RPUSH', key, pack(HEADER_ENTRIES_TIME, MAGIC, generation, 0, 1, reading, reading, keep,
-    reading, sum, 0, '', reading))
-  renew_ttl(key, reading, keep)
-  return pack('>ddddd', 0, reading, generation, 0, keep)
-end
+  for index = 1, args[FIRST_STEP + 2] do
+    local value, is_plain, fits = values[index], false, true
+    local width, generation, base, stop, field, latest
+    if value and #value > start then
+      local magic, time_bytes, plan, extra_bytes, keep, checksum
+      magic, width, time_bytes, plan, extra_bytes, generation, keep, base, checksum = unpack(HEADER, value)
+      stop, field = find(value, FREE, start, true), width == 4 and '<I4' or width == 5 and '<I5'
+      if field and stop and stop > start and (stop - start) % width == 0 and width == time_bytes
+        and magic == MAGIC and plan == wanted_plan and extra_bytes == 0 and keep == wanted_keep
+        and (magic + 2 * width + plan + generation + keep + base) % 65521 == checksum then
+        latest = base + unpack(field, value, stop - width)
+        is_plain = latest <= reading and reading - base < (width == 4 and 2 ^ 31 or 2 ^ 39)
+      end
+    end
 
-local function check_plain(key, last, request)
-  local magic, generation, skip, count, oldest, latest, keep, holds_from, sum, extra_bytes =
-    unpack(HEADER, last)
-  local fields = skip + count
-  local newest = fields % PAGE_FIELDS
-  if keep ~= request.reach or extra_bytes > 0 or magic ~= MAGIC or count == 0
-    or sum ~= checksum(generation, skip, count, oldest, latest, keep, holds_from, 0)
-    or #last ~= HEADER_BYTES + newest * FIELD_BYTES then
-    return
+    numbers[numbers_len + 1], numbers[numbers_len + 2] = reading, generation or 0
+    numbers_len = numbers_len + 2
+    for window = details + 3, last, 3 do
+      local limit, edge, used, time = args[window], reading - args[window + 1], 0, reading
+      if is_plain and latest > edge then
+        local first = start
+        time = base + unpack(field, value, start)
+        if time <= edge then
+          first = seek(value, start + width, stop - width, width, field, edge - base)
+          time = base + unpack(field, value, first)
+        end
+        used = (stop - first) / width
+      end
+      is_plain, fits = is_plain and args[window + 2] == 0 and limit > 0 and used <= limit, fits and used < limit
+      numbers[numbers_len + 1], numbers[numbers_len + 2] = used, time - edge
+      numbers_len = numbers_len + 2
+    end
+
+    if is_plain and fits then
+      is_plain = stop + width + 6 <= #value
+      if is_plain and latest < ttl_holds_from then
+        ttl_text = ttl_text or ttl(wanted_keep)
+        is_plain = try('PEXPIRE', KEYS[index], ttl_text) == 1
+      end
+      is_plain = is_plain and try('SETRANGE', KEYS[index], offset_of(stop), pack(field, reading - base)) == #value
+    elseif is_plain and index == seed % #KEYS + 1 then
+      is_plain = try('PTTL', KEYS[index]) ~= -1
+    end
+    if is_plain then values[index] = true else is_done = false end
   end
-
-  local now = reading > latest and reading or latest
-  if oldest <= now - keep then
-    local page = fields < PAGE_FIELDS and sub(last, HEADER_BYTES + 1)
-      or call('LINDEX', key, PLACES[(fields - newest) / PAGE_FIELDS]) or ''
-    repeat
-      skip, count, holds_from = skip + 1, count - 1, oldest + 1
-      if (skip + 1) * FIELD_BYTES > #page then return end
-      oldest = unpack('>I7', page, skip * FIELD_BYTES + 1)
-      if oldest > latest or oldest + 1 < holds_from then return end
-    until oldest > now - keep
-  end
-  local room, wait = request.plain_limit - count, oldest + keep - reading
-  if room < 0 then return end
-  if room == 0 then return pack('>ddddd', 1, now, generation, count, wait) end
-
-  if not ttl_covers(latest, now, keep) then renew_ttl(key, now, keep) end
-  sum = checksum(generation, skip, count + 1, oldest, now, keep, holds_from, 0)
-  last = pack(HEADER_ENTRIES_TIME, MAGIC, generation, skip, count + 1, oldest, now, keep,
-    holds_from, sum, 0, sub(last, HEADER_BYTES + 1), now)
-  if newest + 1 < PAGE_FIELDS then
-    call('LSET', key, '-1', last)
-  else
-    call('LSET', key, '-1', sub(last, HEADER_BYTES + 1))
-    call('RPUSH', key, sub(last, 1, HEADER_BYTES))
-  end
-  return pack('>ddddd', 0, now, generation, count, wait)
+  if is_done then return pack(('<d'):rep(numbers_len), spread(numbers, 1, numbers_len)) end
 end
 

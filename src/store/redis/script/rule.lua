@@ -1,136 +1,121 @@
--- The rule, step for step as in src/log.
+-- The rule, as in src/log, and the usual way to record an admission: by writing into free space.
+--
+-- It is one function because calls, and names that functions share, are much of its cost.
 
-local now
+local SHORT_LOG, PAGE_ENTRIES = 256, 32
+local UINT = { '<I1', '<I2', '<I3', '<I4', '<I5', '<I6', '<I7' }
 
--- The first index from `low` up to `high` where `reached(index, goal)` holds, or `high`.
-local function bisect(low, high, reached, goal)
-  while low < high do
-    local middle = (low + high - (low + high) % 2) / 2
-    if reached(middle, goal) then high = middle else low = middle + 1 end
+-- Each run defines its functions anew, which can take longer than its decisions. So the code for
+-- long logs and for every change but an append is defined only when a call needs it.
+local pages, define_pages
+
+local function header(width, time_bytes, plan, extra_bytes, generation, keep, base)
+  local sum = MAGIC + width + time_bytes + plan + extra_bytes + generation + keep + base
+  return pack(HEADER, MAGIC, width, time_bytes, plan, extra_bytes, generation, keep, base, sum % 65521)
+end
+
+-- Room for about as many entries again, up to 24.
+local function free_space(width, entries)
+  return ('\255'):rep(width * (entries < 24 and entries or 24) + #FREE)
+end
+
+-- Runs a check, a count (which has no `cost`), or a refund (whose details are a receipt).
+-- `value` is a short log or, if there is a `paged_until`, what a long log has after that time.
+-- `args[details..last]` is a quota: keep, plan, merge_at, and each window's limit, length and slot.
+local function apply(key, value, paged_until, is_refund, cost, details, last)
+  local magic, width, time_bytes, plan, extra_bytes, generation, keep, base, checksum = unpack(HEADER, value)
+  local total_bytes, time_field, args = width - time_bytes, UINT[time_bytes], args
+  local start = HEADER_BYTES + extra_bytes + total_bytes + 1
+  local stop = value:find(FREE, start, true) or #value + 1
+  if (magic + width + time_bytes + plan + extra_bytes + generation + keep + base) % 65521 ~= checksum
+    or magic ~= MAGIC or (stop - start) % width ~= 0 then
+    error('DAMAGED')
   end
-  return low
-end
+  local latest = stop > start and base + unpack(time_field, value, stop - width) or paged_until or base
+  local now = reading > latest and reading or latest
 
--- Bisects from `low` to the end, after growing steps, because the answer is usually near `low`.
-local function search(low, reached, goal)
-  local start, high = low, low
-  while high < count and not reached(high, goal) do
-    low = high + 1
-    high = min(count, low + floor((high - start) / 2))
+  if paged_until and not pages.expire(now - keep) then
+    value = pages.edit(key, value, start, stop, true, now).shorten()
+    return apply(key, value, nil, is_refund, cost, details, last)
+  elseif is_refund then
+    return (pages or define_pages()).edit(key, value, start, stop, paged_until, now).refund(cost, details)
+  elseif (keep ~= args[details] or plan ~= args[details + 1] or extra_bytes > 0) and cost then
+    local changed = (pages or define_pages()).edit(key, value, start, stop, paged_until, now).keep_for(details)
+    if changed then return apply(key, changed, paged_until, false, cost, details, last) end
   end
-  return bisect(low, high, reached, goal)
-end
 
-local function is_from(index, time)
-  return time_of(index) >= time
-end
-
--- The first index at or after `time`, looked for from the end of the log that is nearer to it.
-local function first_from(time)
-  if time > latest then return count end
-  if time - oldest < latest - time then return search(first, is_from, time) end
-  local low, high = count - 1, count
-  while low > first and time_of(low) >= time do low, high = 2 * low - count, low end
-  return bisect(low > first and low + 1 or first, high, is_from, time)
-end
-
-local function leaves_at_most(index, units)
-  return units_from(index + 1) <= units
-end
-
-local function slot_end(window, time)
-  if window.slot == 0 then return time end
-  return time + -time % window.slot
-end
-
-local function counts_from(window)
-  local edge = now - window.length
-  if window.slot == 0 then return edge + 1 end
-  return edge - edge % window.slot + 1
-end
-
-local function expire()
-  if count > 0 and oldest <= now - keep then
-    local live = first_from(now - keep + 1)
-    holds_from = time_of(live - 1) + 1
-    first, oldest = live, live < count and time_of(live) or now
-  end
-  if first == count then skip, first, plain, count, oldest, holds_from = 0, 0, 0, 0, now, now end
-end
-
--- Has the log keep `reach` of history. Returns whether that changed the header.
-local function keep_for(reach)
-  local old_keep, old_reach = keep, shorter_reach
-  if reach >= keep or count == 0 then
-    keep, shorter_reach = reach, 0
-  else
-    if shorter_reach == 0 then shorter_since = now end
-    shorter_reach = max(shorter_reach, reach)
-    if now - shorter_since >= keep then
-      keep, shorter_since = shorter_reach, now
-      shorter_reach = reach < keep and reach or 0
-      return true
+  local total = total_bytes > 0 and unpack(UINT[total_bytes], value, stop - total_bytes)
+  local numbers, len, fits, shares_slot = numbers, numbers_len + 2, cost, stop > start
+  numbers[len - 1], numbers[len] = now, generation
+  for window = details + 3, last, 3 do
+    local limit, length, slot = args[window], args[window + 1], args[window + 2]
+    local edge = now - (length < keep and length or keep)
+    if slot > 0 then
+      edge = math.max(now - length - (now - length) % slot, now - keep)
+      shares_slot = shares_slot and latest + -latest % slot >= now
+    else
+      shares_slot = false
     end
-  end
-  return keep ~= old_keep or shorter_reach ~= old_reach
-end
 
--- Whether `cost` fits, the units that count, and the wait.
-local function tally(window, cost)
-  local awaited, time, limit = first, oldest, window.limit
-  if oldest <= now - window.length then awaited = first_from(counts_from(window)) end
-  local used = units_from(awaited)
-  local fits = limit > 0 and used + cost <= limit
-  -- If one unit is all that is missing, the first entry to leave makes the room.
-  if used + cost > limit + 1 then awaited = search(awaited, leaves_at_most, limit - cost) end
-  if awaited > first then time = awaited < count and time_of(awaited) or now end
-  return fits, used, slot_end(window, time) + window.length - now
-end
-
--- Appends an entry, and returns its bytes.
-local function push(cost)
-  count = count + 1
-  if cost == 1 and plain == count - 1 then
-    plain = count
-    return pack('>I7', now)
-  end
-  total = (total + cost) % WRAP
-  return costed_entry(now, cost)
-end
-
--- The entries with costs from `index` on, with their running totals lowered by `units`.
-local function lowered(index, units)
-  local text, parts = bytes(offset(index), offset(count)), {}
-  for at = 0, #text - 1, MOST_VALUES * FIELD_BYTES do
-    local length = min(MOST_VALUES, (#text - at) / FIELD_BYTES)
-    local layout = '>' .. ('I7'):rep(length)
-    local fields = { unpack(layout, text, at + 1) }
-    for position = 2, length, 2 do fields[position] = (fields[position] - units) % WRAP end
-    parts[#parts + 1] = pack(layout, spread(fields, 1, length))
-  end
-  return table.concat(parts)
-end
-
--- Takes `cost` units off the entries from `index` on. Returns what `save` needs.
-local function take(index, cost)
-  local at = offset(index)
-  if cost == 1 and index < plain then
-    local later = bytes(at + FIELD_BYTES, offset(count))
-    plain, count = plain - 1, count - 1
-    return at, later
-  end
-  local kept, entry, units = {}, index, units_from(index)
-  local taken, left = min(cost, units), max(units - cost, 0)
-  while entry < count and (entry < plain or units_from(entry) > left) do
-    local after = units_from(entry + 1)
-    if after < left then
-      kept[#kept + 1] = costed_entry(time_of(entry), left + taken)
-      left = after
+    local used, time = 0, now
+    if latest > edge and stop > start then
+      local first = start
+      time = base + unpack(time_field, value, start)
+      if time <= edge then
+        first = seek(value, start + width, stop - width, width, time_field, edge - base)
+        time = base + unpack(time_field, value, first)
+      end
+      used = total and total - unpack(UINT[total_bytes], value, first - total_bytes) or (stop - first) / width
     end
-    entry = entry + 1
+    if paged_until and edge < paged_until then used, time = pages.count(edge, used, time) end
+
+    -- The wait is for the entry whose expiry makes room. Unless more than one unit is missing,
+    -- that is the oldest.
+    if cost and (used + cost > limit or limit == 0) then
+      fits = false
+      if cost > limit then
+        time = now
+      elseif used + cost > limit + 1 then
+        local newest = { text = value, start = start, stop = stop, width = width, time_bytes = time_bytes, base = base }
+        time = (pages or define_pages()).time_leaving(newest, limit - cost)
+      end
+    end
+    if slot > 0 then time = time + -time % slot end
+    len = len + 2
+    numbers[len - 1], numbers[len] = used, time + length - reading
   end
-  local tail = table.concat(kept) .. lowered(entry, taken)
-  total, plain, count = (total - taken) % WRAP, min(plain, index), index + #kept + count - entry
-  return at, tail
+
+  if fits and cost > 0 then
+    -- In counter mode, an admission replaces the newest entry if that is in the same slot.
+    local at, entry = shares_slot and stop - width or stop, now - base < 2 ^ (8 * time_bytes - 1)
+    if total then
+      entry = entry and total + cost < 2 ^ (total_bytes < 7 and 8 * total_bytes - 1 or 52)
+        and pack(time_field .. UINT[total_bytes], now - base, total + cost)
+    else
+      entry = entry and cost == 1 and not shares_slot and pack(time_field, now - base)
+    end
+
+    if entry and (at + width + 6 <= #value or paged_until and at < start + PAGE_ENTRIES * width) then
+      -- The TTL goes first: scripts don't roll back, and an entry must not outlast its key.
+      if latest < ttl_holds_from then call('PEXPIRE', key, ttl(now + keep - reading)) end
+      if paged_until then
+        pages.save((shares_slot and value:sub(1, at - 1) or value) .. entry)
+      else
+        call('SETRANGE', key, offset_of(at), entry)
+      end
+    else
+      local first = seek(value, start, at, width, time_field, now - keep - base)
+      local held, merge_at = (at - first) / width + 1, args[details + 2]
+      if entry and not paged_until and held <= SHORT_LOG and held < merge_at then
+        local head, live = value:sub(1, start - total_bytes - 1), value:sub(first - total_bytes, at - 1)
+        call('SET', key, head .. live .. entry .. free_space(width, held), 'PX', ttl(now + keep - reading))
+      else
+        (pages or define_pages()).edit(key, value, start, stop, paged_until, now).record(cost, shares_slot, details, last)
+      end
+    end
+  elseif cost and key == KEYS[seed % #KEYS + 1] then
+    -- Puts back a TTL that someone has removed. That is rare, so one key a run is enough.
+    call('PEXPIRE', key, ttl(now + keep - reading), 'NX')
+  end
 end
 

@@ -14,12 +14,15 @@ end
 if ARGV[1] == '1' then try('TIME') end
 try('PTTL', key)
 try('PEXPIRE', key, '1000')
+try('MGET', key)
 try('LINDEX', key, '-1')
-try('LRANGE', key, '0', '-1')
 try('LTRIM', key, '0', '-1')
 -- The key is made only if it can be removed again.
-if try('DEL', key) and try('RPUSH', key, '') then
-  try('LSET', key, '-1', '')
-  redis.call('DEL', key)
+if try('UNLINK', key) then
+  if try('RPUSH', key, '') then try('LSET', key, '-1', '') end
+  redis.call('UNLINK', key)
+  try('SET', key, 'x')
+  try('SETRANGE', key, '0', 'x')
+  redis.call('UNLINK', key)
 end
 return failed

@@ -1,0 +1,213 @@
+//! The older entries of a long log, in pages, so that no change has to touch many of them.
+
+use std::collections::VecDeque;
+use std::thread;
+
+use super::NoRoom;
+use super::page::{Entry, Page};
+use super::search::{first_from, search};
+use crate::quota::Nanos;
+
+pub(super) const PAGE_ENTRIES: usize = 256;
+/// A sweep moves on by this many pages each time that one is sealed.
+const SWEEP_PAGES: usize = 16;
+/// Freeing this many pages takes about a millisecond.
+const MOST_FREED_IN_A_CALL: usize = 4_096;
+
+/// At least one page, none of them empty, or else it is about to be dropped.
+#[derive(Default)]
+pub(super) struct Pages {
+    pages: VecDeque<Page>,
+    /// For each page, the running total of costs at its end. A refund lowers the later ones, which
+    /// takes a microsecond for each two million entries.
+    marks: VecDeque<u64>,
+    /// The last of the marks.
+    total: u64,
+    page_bytes: usize,
+    /// About how many entries a sweep could save.
+    slack: usize,
+    /// The page that a sweep has reached.
+    swept_to: Option<usize>,
+}
+
+impl Pages {
+    const INDEX_BYTES: usize = size_of::<Page>() + size_of::<u64>();
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.pages.is_empty()
+    }
+
+    /// About how many entries there are.
+    pub(super) fn len(&self) -> usize {
+        self.pages.len() * PAGE_ENTRIES
+    }
+
+    #[inline]
+    pub(super) fn heap_bytes(&self) -> usize {
+        size_of::<Self>() + self.pages.capacity() * Self::INDEX_BYTES + self.page_bytes
+    }
+
+    #[inline]
+    fn units_after(&self, page: usize) -> u64 {
+        self.total.wrapping_sub(self.marks[page])
+    }
+
+    /// The cost of all entries, and the time of the first.
+    #[inline]
+    pub(super) fn count(&self) -> (u64, Nanos) {
+        (self.units_after(0).saturating_add(self.pages[0].units_from(0)), self.pages[0].time(0))
+    }
+
+    pub(super) fn latest(&self) -> Option<Nanos> {
+        self.pages.back()?.latest()
+    }
+
+    /// The page and the index of the first entry at or after `time`.
+    #[inline]
+    fn find(&self, time: Nanos) -> Option<(usize, usize)> {
+        let next = first_from(time, self.pages.len(), |page| self.pages[page].time(0));
+        let before = next.checked_sub(1).map(|page| (page, self.pages[page].first_from(time)));
+        let before = before.filter(|&(page, index)| index < self.pages[page].len());
+        before.or((next < self.pages.len()).then_some((next, 0)))
+    }
+
+    /// The cost of the entries at or after `time`, and the time of the first of them.
+    #[inline]
+    pub(super) fn count_from(&self, time: Nanos) -> Option<(u64, Nanos)> {
+        let (number, index) = self.find(time)?;
+        let page = &self.pages[number];
+        Some((self.units_after(number).saturating_add(page.units_from(index)), page.time(index)))
+    }
+
+    /// The time of the first entry that has at most `may_stay` units after it.
+    pub(super) fn time_leaving(&self, may_stay: u64) -> Nanos {
+        let later = self.marks.partition_point(|&mark| self.total.wrapping_sub(mark) > may_stay);
+        self.pages[later].time_leaving(may_stay - self.units_after(later))
+    }
+
+    /// Drops the entries before `time`, unless that would free a page. Returns whether it has.
+    #[inline]
+    pub(super) fn expire_in_first(&mut self, time: Nanos) -> bool {
+        let first = &mut self.pages[0];
+        let stays = first.latest() >= Some(time);
+        if stays {
+            first.expire(time);
+        }
+        stays
+    }
+
+    /// Drops the entries before `time`.
+    #[inline]
+    pub(super) fn expire(&mut self, time: Nanos) {
+        if !self.expire_in_first(time) {
+            self.remove(0..search(1, self.pages.len(), |at| self.pages[at].latest() >= Some(time)));
+            self.pages.front_mut().into_iter().for_each(|first| first.expire(time));
+        }
+    }
+
+    fn remove(&mut self, range: std::ops::Range<usize>) {
+        self.page_bytes -= self.pages.range(range.clone()).map(Page::heap_bytes).sum::<usize>();
+        if let Some(swept_to) = &mut self.swept_to {
+            *swept_to -= range.end.min(*swept_to).saturating_sub(range.start);
+        }
+        self.marks.drain(range.clone());
+        if range.len() > MOST_FREED_IN_A_CALL {
+            free_elsewhere(self.pages.drain(range).collect());
+        } else {
+            self.pages.drain(range);
+        }
+    }
+
+    /// The bytes that [`Self::seal`] will add, beside the page's own.
+    pub(super) fn growth(&self) -> usize {
+        let is_full = self.pages.len() == self.pages.capacity();
+        if is_full { self.pages.len().max(4) * Self::INDEX_BYTES } else { 0 }
+    }
+
+    /// Appends a page. If it `may_merge`, a later sweep should look at it.
+    pub(super) fn seal(&mut self, page: Page, may_merge: bool) {
+        self.total = self.total.wrapping_add(page.units_from(0));
+        self.page_bytes += page.heap_bytes();
+        self.slack += if may_merge { page.len() } else { 0 };
+        self.marks.push_back(self.total);
+        self.pages.push_back(page);
+    }
+
+    /// Takes up to `cost` units off the first entry at or after `time`, if its time `is_right`, and
+    /// off the later ones of its page. Returns the units taken.
+    pub(super) fn take(&mut self, time: Nanos, cost: u64, is_right: impl Fn(Nanos) -> bool) -> u64 {
+        let found = self.find(time).filter(|&(page, index)| is_right(self.pages[page].time(index)));
+        let Some((number, index)) = found else { return 0 };
+        let page = &mut self.pages[number];
+        let (len, taken) = (page.len(), page.take(index, cost));
+        self.slack += len - page.len();
+        self.total = self.total.wrapping_sub(taken);
+        self.marks.range_mut(number..).for_each(|mark| *mark = mark.wrapping_sub(taken));
+        if page.len() == 0 {
+            self.remove(number..number + 1);
+        }
+        taken
+    }
+
+    /// Starts a sweep once it could save a fifth of the entries, or goes on with one. It packs a
+    /// few pages tightly, after `merge` has seen their entries and the cost of all that follow.
+    pub(super) fn sweep(
+        &mut self,
+        merge: impl FnOnce(&mut Vec<Entry>, u64),
+        may_grow: &dyn Fn(usize) -> bool,
+    ) -> Result<(), NoRoom> {
+        if self.swept_to.is_none() && 5 * self.slack >= self.len() {
+            (self.swept_to, self.slack) = (Some(0), 0);
+        }
+        let Some(swept_to) = self.swept_to else { return Ok(()) };
+        // The last page of the previous step may have room. The first of all may be too long.
+        let start = swept_to.saturating_sub(1).max(1);
+        let end = self.pages.len().min(start + SWEEP_PAGES);
+        if start < end {
+            let mut entries = self.pages.range(start..end).flat_map(Page::entries).collect();
+            merge(&mut entries, self.units_after(end - 1));
+            let packed: Vec<_> = entries.chunks(PAGE_ENTRIES).map(|run| Page::of(run, 0)).collect();
+
+            // A merged entry needs a stored cost, so a page can grow.
+            let before = self.pages.range(start..end).map(Page::heap_bytes).sum();
+            if !may_grow(packed.iter().map(Page::heap_bytes).sum::<usize>().saturating_sub(before))
+            {
+                return Err(NoRoom);
+            }
+            let (mut mark, spare) = (self.marks[start - 1], start + packed.len()..end);
+            for (number, page) in (start..).zip(packed) {
+                mark = mark.wrapping_add(page.units_from(0));
+                self.page_bytes =
+                    self.page_bytes + page.heap_bytes() - self.pages[number].heap_bytes();
+                (self.pages[number], self.marks[number]) = (page, mark);
+            }
+            self.swept_to = Some(end);
+            self.remove(spare);
+        }
+        self.swept_to = self.swept_to.filter(|&next| start < end && next < self.pages.len());
+        Ok(())
+    }
+
+    /// Gives back the index's memory once three quarters of it stand empty.
+    pub(super) fn shrink(&mut self) {
+        if self.pages.capacity() > 4 * self.pages.len().max(2) {
+            self.pages.shrink_to(2 * self.pages.len());
+            self.marks.shrink_to(2 * self.pages.len());
+        }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if self.pages.len() > MOST_FREED_IN_A_CALL {
+            free_elsewhere(std::mem::take(&mut self.pages));
+        }
+    }
+}
+
+/// Frees pages on a thread of their own, or here if none can be started.
+fn free_elsewhere(pages: VecDeque<Page>) {
+    // From the newest, so that the allocator can hand its memory back in small steps too.
+    let free = move || pages.into_iter().rev().for_each(drop);
+    let _freed_either_way = thread::Builder::new().name("sliding-window".into()).spawn(free);
+}

@@ -1,0 +1,94 @@
+-- Rewrites a short log or a long one's head, and turns either kind of log into the other.
+
+-- The two parts of a header's `plan`, and the extras of a log whose quota has become shorter.
+local MAY_MERGE, SHORTER, SHORTER_BYTES = 256, '<I7I7B', 15
+-- A log with this few pages is quicker as a string. The margin keeps it from changing to and fro.
+local FEW_PAGES = 4
+
+editor = {}
+
+-- The log that is being edited. Its entries are `newest`, after the pages if it `is_long`.
+local name, newest, is_long, now
+local generation, keep, exact_bits, may_merge, shorter_since, shorter_keep, shorter_bits, notes
+
+function editor.open(log_name, value, start, stop, paged_until, time)
+  local _, width, time_bytes, plan, extra_bytes, base
+  _, width, time_bytes, plan, extra_bytes, generation, keep, base = unpack(HEADER, value)
+  name, is_long, now = log_name, paged_until, time
+  newest = { text = value, start = start, stop = stop, width = width, time_bytes = time_bytes, base = base }
+  exact_bits, may_merge = plan % MAY_MERGE, plan >= MAY_MERGE
+  shorter_since, shorter_keep, shorter_bits, notes = 0, 0, 0, ''
+  if extra_bytes > 0 then
+    shorter_since, shorter_keep, shorter_bits = unpack(SHORTER, value, HEADER_BYTES + 1)
+    notes = value:sub(HEADER_BYTES + SHORTER_BYTES + 1, HEADER_BYTES + extra_bytes)
+  end
+  return editor
+end
+
+-- Appends the newest entries after `edge`. The log holds nothing before its `base` from then on.
+local function live_entries(times, costs, edge)
+  decode(newest, edge, times, costs)
+  newest.base = max(newest.base, edge + 1)
+  return times, costs
+end
+
+local function header_for(page)
+  local extras = ''
+  if shorter_keep > 0 or notes ~= '' then
+    extras = pack(SHORTER, shorter_since, shorter_keep, shorter_bits) .. notes
+  end
+  local plan = exact_bits + (may_merge and MAY_MERGE or 0)
+  return header(page.width, page.time_bytes, plan, #extras, generation, keep, page.base) .. extras
+end
+
+-- Stores the entries from `from` on as the short log or the head, and returns that.
+local function save(times, costs, from)
+  local page = encode(times, costs, from, #times, newest.base, now)
+  local value = header_for(page) .. page.text
+  if is_long then
+    call('PEXPIRE', name, ttl(now + keep - reading))
+    pages.save(value)
+  else
+    value = value .. free_space(page.width, #times)
+    call('SET', name, value, 'PX', ttl(now + keep - reading))
+  end
+  return value
+end
+
+-- Makes the log a short one, and returns all of its entries.
+local function gather()
+  local times, costs, edge = {}, {}, max(oldest - 1, now - keep)
+  for number = first, units > 0 and next_page - 1 or 0 do
+    if number < gap_start or number >= gap_stop then decode(read(number), edge, times, costs) end
+  end
+  -- SET would free the pages at once.
+  if expired + next_page - first > MOST_DROPPED then call('UNLINK', name) end
+  key, is_long = nil, false
+  return live_entries(times, costs, now - keep)
+end
+
+function editor.shorten()
+  local times, costs = gather()
+  return save(times, costs, 1)
+end
+
+-- Makes the log a long one with no pages yet.
+local function lengthen(oldest_time)
+  -- Scripts don't roll back, so a user who may not set a TTL must fail before the string goes.
+  call('PEXPIRE', name, ttl(now + keep - reading))
+  call('UNLINK', name)
+  call('RPUSH', name, '')
+  key, cache, is_long, oldest, latest, units, sealed, refunded = name, {}, true, oldest_time, 0, 0, 0, 0
+  first, next_page, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages = 1, 1, 0, 0, 0, 0, 0, 0
+end
+
+-- Adds a page, which takes the head's place in the list.
+local function seal(page)
+  local sum = units_from(page, page.start)
+  latest, units, sealed, state = latest_in(page), units + sum, (sealed + sum) % WRAP, nil
+  page.mark, page.node = sealed, 0
+  call('RPUSH', name, '')
+  next_page = next_page + 1
+  write(next_page - 1, page)
+end
+

@@ -1,0 +1,251 @@
+-- A long log is a list: pages of entries, and then a head. The head is a short log of the newest
+-- entries, followed by the state below. Pages keep their numbers while older ones are dropped.
+--
+-- Each page has a `mark`: the running total of costs at its end. A refund leaves the marks alone.
+-- It is added to the pages' `node`s, which form a Fenwick tree, so it touches only a few of them.
+
+local floor, min, max = math.floor, math.min, math.max
+local PAGE, PAGE_BYTES = '<BBI7I7I7', 23
+local STATE, STATE_BYTES = '<I7I7I7I7I7I6I6I4I6I4I6I6I4I2', 79
+-- Running totals wrap here, well inside what a double holds exactly.
+local WRAP = 2 ^ 52
+-- Redis frees about this many pages in a tenth of a millisecond.
+local MOST_DROPPED = 8192
+
+-- The open log. `state` is what follows in packed form, or nil once that has changed.
+local key, head, state, cache
+-- The live entries in pages span `oldest` to `latest`, and cost `units`. `sealed` is the running
+-- total of all that went into pages, and `refunded` is `refunded_after(first)`.
+local oldest, latest, units, sealed, refunded
+-- Pages `first` up to `next_page` are live, and `expired` more wait to be dropped before them.
+local first, next_page, expired, last_refunded
+-- See sweep.lua and format1.lua.
+local slack, gap_start, gap_stop, format_1_pages
+
+local editor, define_editor
+
+local function state_checksum()
+  return (oldest + latest + units + sealed + refunded + first + next_page + expired + last_refunded
+    + slack + gap_start + gap_stop + format_1_pages) % 65521
+end
+
+-- A page's index in the list. Redis walks there from the nearer end, which counts as work.
+local function place(number)
+  pages.work = pages.work + 1 + min(number - first + expired, next_page - number) / 2000
+  return ('%d'):format(number - next_page - 1)
+end
+
+local function time_at(page, at)
+  return page.base + unpack(UINT[page.time_bytes], page.text, at)
+end
+
+-- A page that refunds have emptied keeps a time in its `base`, to be found by.
+local function latest_in(page)
+  return page.start < page.stop and time_at(page, page.stop - page.width) or page.base
+end
+
+-- The first position in `page` whose time is after `edge`.
+local function after(page, edge)
+  return seek(page.text, page.start, page.stop, page.width, UINT[page.time_bytes], edge - page.base)
+end
+
+-- The cost of the entries in `page` from position `at` on.
+local function units_from(page, at)
+  local total_bytes = page.width - page.time_bytes
+  if total_bytes == 0 then return (page.stop - at) / page.width end
+  local field = UINT[total_bytes]
+  return unpack(field, page.text, page.stop - total_bytes) - unpack(field, page.text, at - total_bytes)
+end
+
+local function read(number)
+  local page = cache[number]
+  if page then return page end
+  if number <= format_1_pages then
+    page = (editor or define_editor()).read_format_1(number)
+  else
+    local text = call('LINDEX', key, place(number))
+    local stop = #text - PAGE_BYTES + 1
+    local width, time_bytes, base, mark, node = unpack(PAGE, text, stop)
+    page = { text = text, start = width - time_bytes + 1, stop = stop, width = width,
+      time_bytes = time_bytes, base = base, mark = mark, node = node }
+  end
+  if (page.stop - page.start) % page.width ~= 0 or latest_in(page) > latest then error('DAMAGED') end
+  cache[number] = page
+  return page
+end
+
+-- The lowest bit that is set in `number`, which is known to be at least `span`. A page's node has
+-- the refunds in that many pages, from itself on.
+local function span_of(number, span)
+  while number % (2 * span) == 0 do span = 2 * span end
+  return span
+end
+
+-- All that has been refunded from the pages after this one.
+local function refunded_after(number)
+  if number == first then return refunded end
+  local sum, span = 0, 1
+  number = max(number, format_1_pages) + 1
+  while number <= last_refunded do
+    span = span_of(number, span)
+    sum, number = (sum + read(number).node) % WRAP, number + span
+  end
+  return sum
+end
+
+local function units_after(number)
+  return (sealed - read(number).mark - refunded_after(number)) % WRAP
+end
+
+-- The first page whose `range` ends above `goal`, or `next_page`. Ranges rise from `below` to
+-- `above`. It guesses as if they rose evenly, and bisects if that does not find the page soon.
+local function search(range, goal, below, above)
+  local low, high, guesses = first, next_page, 4
+  while low < high do
+    local share = guesses > 0 and above > below and max(goal - below, 0) / (above - below) or 0.5
+    local number = min(low + floor((high - low) * share), high - 1)
+    local in_gap = number >= gap_start and number < gap_stop
+    if in_gap then number = gap_start - 1 end
+    local from, to = range(number)
+    if to <= goal then
+      low, below = in_gap and gap_stop or number + 1, to
+    elseif from > goal then
+      high, above = number, from
+    else
+      return number
+    end
+    guesses = guesses - 1
+  end
+  return high
+end
+
+local function time_range(number)
+  local page = read(number)
+  return page.start < page.stop and time_at(page, page.start) or page.base, latest_in(page)
+end
+
+-- Negated, so that it rises.
+local function units_range(number)
+  local page, later = read(number), units_after(number)
+  return -later - units_from(page, page.start), -later
+end
+
+-- The first page that has at most `may_stay` units after it.
+local function page_leaving(may_stay)
+  return search(units_range, -may_stay - 1, -units, 0)
+end
+
+-- The first page after this one that has entries, if any does.
+local function next_in_use(number)
+  local later = units_after(number)
+  return later > 0 and page_leaving(later - 1)
+end
+
+-- The page of the first entry after `edge`, if there is one.
+local function page_after(edge)
+  local number = cache[first] and latest_in(cache[first]) > edge and first
+    or search(time_range, edge, oldest, latest)
+  if number == next_page then return nil end
+  return read(number).start < read(number).stop and number or next_in_use(number)
+end
+
+-- Moves the front of the log to the first entry after `edge`.
+local function advance(edge)
+  local number = latest > edge and read(first) and page_after(edge)
+  units, state = 0, nil
+  if not number then return end
+  refunded, expired, first = refunded_after(number), expired + number - first, number
+  if gap_start > 0 and gap_start <= first then gap_start, gap_stop = first + 1, first + 1 end
+  local page = read(first)
+  local at = after(page, edge)
+  oldest, units = time_at(page, at), units_from(page, at) + units_after(first)
+end
+
+pages = { work = 0 }
+
+-- Returns the head's short log, and the time up to which entries are in pages.
+function pages.open(name, last, details)
+  key, cache = name, {}
+  if last:sub(1, 3) == 'sw1' then return (editor or define_editor()).migrate(last, details) end
+  head, state = last:sub(1, -STATE_BYTES - 1), last:sub(-STATE_BYTES)
+  local checksum
+  oldest, latest, units, sealed, refunded, first, next_page, expired, last_refunded,
+    slack, gap_start, gap_stop, format_1_pages, checksum = unpack(STATE, state)
+  if checksum ~= state_checksum() then error('DAMAGED') end
+  return head, latest
+end
+
+-- The same, if that log is still open.
+function pages.reopen(name)
+  if name == key then return head, latest end
+end
+
+function pages.save(value)
+  if expired > 0 then
+    local dropped = min(expired, MOST_DROPPED)
+    call('LTRIM', key, place(first - expired + dropped), '-1')
+    expired, state, pages.work = expired - dropped, nil, pages.work + dropped / 128
+  end
+  head, state = value, state or pack(STATE, oldest, latest, units, sealed, refunded, first,
+    next_page, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages, state_checksum())
+  call('LSET', key, '-1', head .. state)
+end
+
+-- Forgets the entries up to `edge`. Returns whether the pages have any left.
+function pages.expire(edge)
+  if units > 0 and oldest <= edge then advance(edge) end
+  return units > 0
+end
+
+-- Adds the pages' entries after `edge` to a count of the head's, whose oldest is at `time`.
+function pages.count(edge, used, time)
+  if edge < oldest then return used + units, oldest end
+  local number = page_after(edge)
+  if not number then return used, time end
+  local page = read(number)
+  local at = after(page, edge)
+  return used + units_from(page, at) + units_after(number), time_at(page, at)
+end
+
+-- The time of the first entry that has at most `may_stay` units after it, in a log with more than
+-- that. `page` has the newest entries.
+function pages.time_leaving(page, may_stay)
+  local newest = units_from(page, page.start)
+  if newest <= may_stay then
+    local number = page_leaving(may_stay - newest)
+    page, may_stay = read(number), may_stay - newest - units_after(number)
+  end
+  local width, time_bytes = page.width, page.time_bytes
+  local at, field = page.stop - width * (may_stay + 1), UINT[width - time_bytes]
+  if field then
+    local below = unpack(field, page.text, page.stop - width + time_bytes) - may_stay - 1
+    at = seek(page.text, page.start + time_bytes, page.stop + time_bytes, width, field, below) - time_bytes
+  end
+  return time_at(page, at)
+end
+
+function pages.edit(...)
+  return (editor or define_editor()).open(...)
+end
+
+-- Replaces whatever the key holds with an empty log of an even generation. That tells replicas a
+-- reset from an eviction, so it lasts as long as they may remember the old log: for what was left
+-- of its TTL or, if it is gone, for `millis`.
+function pages.reset(name, millis, random)
+  local left = call('PTTL', name)
+  key = nil
+  -- Unlike SET, this frees a long log in the background.
+  call('UNLINK', name)
+  local empty = header(4, 4, 0, 0, random % (2 ^ 31 - 1) * 2 + 2, 0, reading)
+  call('SET', name, empty, 'PX', ('%d'):format(left > 0 and left or millis))
+end
+
+-- The error for a call that failed with `problem`.
+function pages.explain(name, problem)
+  key = nil
+  local value = redis.pcall('MGET', name)[1] or redis.pcall('LINDEX', name, '-1')
+  local format = type(value) == 'string' and value:match('^sw([3-9])')
+  if format then return { err = 'LATER ' .. format } end
+  return { err = 'KEY ' .. (type(problem) == 'table' and problem.err or problem) }
+end
+

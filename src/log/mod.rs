@@ -73,7 +73,7 @@ impl Log {
                 (0, self.newest.oldest().unwrap_or(now))
             }
             Some(Extras { older: Some(older), shorter: None, inherited: None, .. }) => {
-                older.expire_in_first(from).then(|| older.count())?
+                older.expire(from)?
             }
             Some(_) => return None,
         };
@@ -176,8 +176,7 @@ impl Log {
     #[inline]
     fn expire(&mut self, now: Nanos) {
         let from = self.kept_from(now);
-        self.change_older(|older| older.expire(from));
-        if self.older().is_none() {
+        if self.change_older(|older| older.expire(from)).flatten().is_none() {
             self.newest.expire(from);
         }
     }

@@ -36,6 +36,16 @@ impl Page {
         page
     }
 
+    /// The same for one entry, in this page's memory if that is of the right size.
+    pub(super) fn refill(mut self, entry: Entry, capacity: usize) -> Self {
+        if self.capacity() != capacity || self.has_costs() != (entry.cost != 1) {
+            return Self::of(&[entry], capacity);
+        }
+        self.drop_oldest(self.len());
+        self.push_within_capacity(entry);
+        self
+    }
+
     #[inline]
     pub(super) fn has_costs(&self) -> bool {
         self.0.is_paired
@@ -90,9 +100,13 @@ impl Page {
     }
 
     /// The index of the first entry at or after `time`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn first_from(&self, time: Nanos) -> usize {
-        first_from(time, self.len(), |index| self.time(index))
+        if self.has_costs() {
+            first_from(time, self.0.len() / 2, |index| self.0.get(2 * index + 1))
+        } else {
+            first_from(time, self.0.len(), |index| self.0.get(index))
+        }
     }
 
     /// The cost of the entries at or after `time`, and the time of the first of them.
@@ -111,20 +125,27 @@ impl Page {
         self.time(search(0, last, |index| self.units_from(index + 1) <= may_stay))
     }
 
-    /// Drops the entries before `time`.
-    #[inline]
+    /// Drops the entries before `time`. An empty page forgets that it had costs.
+    #[inline(always)]
     pub(super) fn expire(&mut self, time: Nanos) {
         let expired = self.first_from(time);
-        if expired == self.len() {
+        if expired < self.len() {
+            self.drop_oldest(expired);
+        } else {
             self.0.set_len(0);
             self.0.is_paired = false;
-        } else if expired > 0 {
-            self.0.advance(expired << u8::from(self.has_costs()));
+        }
+    }
+
+    #[inline]
+    pub(super) fn drop_oldest(&mut self, count: usize) {
+        if count > 0 {
+            self.0.advance(count << u8::from(self.has_costs()));
         }
     }
 
     /// Appends an entry to a page that has room for it, and for its cost.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push_within_capacity(&mut self, Entry { time, cost }: Entry) {
         self.0.push(time);
         if self.has_costs() {

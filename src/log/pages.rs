@@ -1,5 +1,6 @@
 //! The older entries of a long log, in pages, so that no change has to touch many of them.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::thread;
 
@@ -14,16 +15,20 @@ const SWEEP_PAGES: usize = 16;
 /// Freeing this many pages takes about a millisecond.
 const MOST_FREED_IN_A_CALL: usize = 4_096;
 
-/// At least one page, none of them empty, or else it is about to be dropped.
+/// No page is empty. Its owner drops this once none is live.
 #[derive(Default)]
 pub(super) struct Pages {
     pages: VecDeque<Page>,
+    /// The first live page. Those before it wait to be used again, or to be freed by a clean-up.
+    first: usize,
     /// For each page, the running total of costs at its end. A refund lowers the later ones, which
     /// takes a microsecond for each two million entries.
     marks: VecDeque<u64>,
     /// The last of the marks.
     total: u64,
     page_bytes: usize,
+    /// The page after the last that a search ended in. A window's edge stays there for many calls.
+    last_found: Cell<usize>,
     /// About how many entries a sweep could save.
     slack: usize,
     /// The page that a sweep has reached.
@@ -34,12 +39,12 @@ impl Pages {
     const INDEX_BYTES: usize = size_of::<Page>() + size_of::<u64>();
 
     pub(super) fn is_empty(&self) -> bool {
-        self.pages.is_empty()
+        self.first == self.pages.len()
     }
 
     /// About how many entries there are.
     pub(super) fn len(&self) -> usize {
-        self.pages.len() * PAGE_ENTRIES
+        (self.pages.len() - self.first) * PAGE_ENTRIES
     }
 
     #[inline]
@@ -55,7 +60,8 @@ impl Pages {
     /// The cost of all entries, and the time of the first.
     #[inline]
     pub(super) fn count(&self) -> (u64, Nanos) {
-        (self.units_after(0).saturating_add(self.pages[0].units_from(0)), self.pages[0].time(0))
+        let page = &self.pages[self.first];
+        (self.units_after(self.first).saturating_add(page.units_from(0)), page.time(0))
     }
 
     pub(super) fn latest(&self) -> Option<Nanos> {
@@ -65,15 +71,32 @@ impl Pages {
     /// The page and the index of the first entry at or after `time`.
     #[inline]
     fn find(&self, time: Nanos) -> Option<(usize, usize)> {
-        let next = first_from(time, self.pages.len(), |page| self.pages[page].time(0));
-        let before = next.checked_sub(1).map(|page| (page, self.pages[page].first_from(time)));
-        let before = before.filter(|&(page, index)| index < self.pages[page].len());
-        before.or((next < self.pages.len()).then_some((next, 0)))
+        let (oldest_in, end) = (|page: usize| self.pages[page].time(0), self.pages.len());
+        let mut next = self.last_found.get();
+        let holds = (self.first + 1..end).contains(&next)
+            && oldest_in(next - 1) < time
+            && time <= oldest_in(next);
+        if !holds {
+            next = self.first
+                + first_from(time, end - self.first, |live| oldest_in(self.first + live));
+            self.last_found.set(next);
+        }
+        if next > self.first {
+            let page = &self.pages[next - 1];
+            let index = page.first_from(time);
+            if index < page.len() {
+                return Some((next - 1, index));
+            }
+        }
+        (next < self.pages.len()).then_some((next, 0))
     }
 
     /// The cost of the entries at or after `time`, and the time of the first of them.
     #[inline]
     pub(super) fn count_from(&self, time: Nanos) -> Option<(u64, Nanos)> {
+        if time <= self.pages[self.first].time(0) {
+            return Some(self.count());
+        }
         let (number, index) = self.find(time)?;
         let page = &self.pages[number];
         Some((self.units_after(number).saturating_add(page.units_from(index)), page.time(index)))
@@ -81,28 +104,30 @@ impl Pages {
 
     /// The time of the first entry that has at most `may_stay` units after it.
     pub(super) fn time_leaving(&self, may_stay: u64) -> Nanos {
-        let later = self.marks.partition_point(|&mark| self.total.wrapping_sub(mark) > may_stay);
+        let later = search(self.first, self.pages.len(), |page| self.units_after(page) <= may_stay);
         self.pages[later].time_leaving(may_stay - self.units_after(later))
     }
 
-    /// Drops the entries before `time`, unless that would free a page. Returns whether it has.
-    #[inline]
-    pub(super) fn expire_in_first(&mut self, time: Nanos) -> bool {
-        let first = &mut self.pages[0];
-        let stays = first.latest() >= Some(time);
-        if stays {
-            first.expire(time);
+    /// Forgets the entries before `time`, and frees nothing. Returns what [`Self::count`] then does,
+    /// if any are left.
+    #[inline(always)]
+    pub(super) fn expire(&mut self, time: Nanos) -> Option<(u64, Nanos)> {
+        let page = self.pages.get_mut(self.first)?;
+        let expired = page.first_from(time);
+        if expired == page.len() {
+            return self.expire_pages(time);
         }
-        stays
+        page.drop_oldest(expired);
+        let (units, oldest) = (page.units_from(0), page.time(0));
+        Some((units.saturating_add(self.units_after(self.first)), oldest))
     }
 
-    /// Drops the entries before `time`.
-    #[inline]
-    pub(super) fn expire(&mut self, time: Nanos) {
-        if !self.expire_in_first(time) {
-            self.remove(0..search(1, self.pages.len(), |at| self.pages[at].latest() >= Some(time)));
-            self.pages.front_mut().into_iter().for_each(|first| first.expire(time));
-        }
+    #[cold]
+    fn expire_pages(&mut self, time: Nanos) -> Option<(u64, Nanos)> {
+        let found = self.find(time);
+        self.first = found.map_or(self.pages.len(), |(page, _)| page);
+        self.pages.get_mut(self.first)?.drop_oldest(found?.1);
+        Some(self.count())
     }
 
     fn remove(&mut self, range: std::ops::Range<usize>) {
@@ -110,12 +135,21 @@ impl Pages {
         if let Some(swept_to) = &mut self.swept_to {
             *swept_to -= range.end.min(*swept_to).saturating_sub(range.start);
         }
+        self.first -= range.end.min(self.first).saturating_sub(range.start);
         self.marks.drain(range.clone());
         if range.len() > MOST_FREED_IN_A_CALL {
             free_elsewhere(self.pages.drain(range).collect());
         } else {
             self.pages.drain(range);
         }
+    }
+
+    /// Takes out the oldest page if it has expired.
+    pub(super) fn take_expired(&mut self) -> Option<Page> {
+        let page = (self.first > 0).then(|| std::mem::take(&mut self.pages[0]))?;
+        self.page_bytes -= page.heap_bytes();
+        self.remove(0..1);
+        Some(page)
     }
 
     /// The bytes that [`Self::seal`] will add, beside the page's own.
@@ -161,7 +195,7 @@ impl Pages {
         }
         let Some(swept_to) = self.swept_to else { return Ok(()) };
         // The last page of the previous step may have room. The first of all may be too long.
-        let start = swept_to.saturating_sub(1).max(1);
+        let start = swept_to.saturating_sub(1).max(self.first + 1);
         let end = self.pages.len().min(start + SWEEP_PAGES);
         if start < end {
             let mut entries = self.pages.range(start..end).flat_map(Page::entries).collect();
@@ -188,8 +222,9 @@ impl Pages {
         Ok(())
     }
 
-    /// Gives back the index's memory once three quarters of it stand empty.
+    /// Frees the expired pages, and the index's memory once three quarters of it stand empty.
     pub(super) fn shrink(&mut self) {
+        self.remove(0..self.first);
         if self.pages.capacity() > 4 * self.pages.len().max(2) {
             self.pages.shrink_to(2 * self.pages.len());
             self.marks.shrink_to(2 * self.pages.len());

@@ -65,9 +65,10 @@ impl Log {
             older.sweep(merge, may_grow)?;
         }
 
-        let page = Page::of(&[entry], PAGE_ENTRIES);
+        let spare = self.change_older(Pages::take_expired).flatten().unwrap_or_default();
+        let (spare_bytes, page) = (spare.heap_bytes(), spare.refill(entry, PAGE_ENTRIES));
         let growth = self.older().map_or(size_of::<Extras>() + size_of::<Pages>(), Pages::growth);
-        if !may_grow(page.heap_bytes() + growth) {
+        if !may_grow((page.heap_bytes() + growth).saturating_sub(spare_bytes)) {
             return Err(NoRoom);
         }
         let full = std::mem::replace(&mut self.newest, page);

@@ -4,6 +4,7 @@ use crate::quota::Nanos;
 
 /// Up to this length, searching from the front is quicker than working out where to start.
 const SHORT: usize = 32;
+const NEAR: usize = 3;
 
 /// The first index in `start..end` where `reached` holds, or `end`. Once true, it must stay true.
 ///
@@ -27,22 +28,23 @@ pub(super) fn search(start: usize, end: usize, reached: impl Fn(usize) -> bool) 
 }
 
 /// The first of `len` rising times that is at or after `time`, or `len`.
-#[inline]
+#[inline(always)]
 pub(super) fn first_from(time: Nanos, len: usize, time_at: impl Fn(usize) -> Nanos) -> usize {
-    let is_from = |index| time_at(index) >= time;
-    if len <= SHORT || is_from(0) || is_from(1) {
-        return search(0, len, is_from);
-    }
-    search_from_guess(time, len, time_at)
+    // A steady key's log loses one entry between calls, or none, or two.
+    let near = (0..NEAR).find(|&index| index == len || time_at(index) >= time);
+    near.unwrap_or_else(|| search_further(time, len, time_at))
 }
 
-/// Searches outward from where `time` would be if the times were evenly spaced.
+/// Among many times, searches outward from where `time` would be if they were evenly spaced.
 #[inline(never)]
-fn search_from_guess(time: Nanos, len: usize, time_at: impl Fn(usize) -> Nanos) -> usize {
+fn search_further(time: Nanos, len: usize, time_at: impl Fn(usize) -> Nanos) -> usize {
+    let is_from = |index| time_at(index) >= time;
+    if len <= SHORT {
+        return search(NEAR, len, is_from);
+    }
     let (oldest, last) = (time_at(0), len - 1);
     let share = (time - oldest) as f64 / (time_at(last) - oldest) as f64;
     let guess = last.min((share * last as f64) as usize);
-    let is_from = |index| time_at(index) >= time;
     if is_from(guess) {
         guess - search(0, guess, |back| !is_from(guess - 1 - back))
     } else {

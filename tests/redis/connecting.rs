@@ -47,8 +47,8 @@ async fn a_wrong_password_or_a_forbidden_command_is_loud() {
     let users = "requirepass right
         user no-scripts on >s3cret ~* +@all -@scripting
         user no-time on >s3cret ~* +@all -time
-        user no-push on >s3cret ~* +@all -rpush
-        user no-ttl on >s3cret ~* +@all -pexpire
+        user no-set on >s3cret ~* +@all -set
+        user no-mget on >s3cret ~* +@all -mget
         user no-select on >s3cret ~* +@all -select
         user no-keys on >s3cret ~other:* +@all";
     let server = Server::start(users).await;
@@ -57,8 +57,8 @@ async fn a_wrong_password_or_a_forbidden_command_is_loud() {
         ":s3cret",
         "no-scripts:s3cret",
         "no-time:s3cret",
-        "no-push:s3cret",
-        "no-ttl:s3cret",
+        "no-set:s3cret",
+        "no-mget:s3cret",
         "no-keys:s3cret",
         "no-select:s3cret",
     ];

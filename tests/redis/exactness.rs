@@ -1,8 +1,9 @@
 //! Redis gives the memory store's answers, to every replica.
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::fmt::Debug;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -12,7 +13,7 @@ use tower_sliding_window::{
 };
 
 use crate::servers::{Server, admitted_at_once, eventually, limiter, strict};
-use crate::support::{Clock, quota, secs, statuses};
+use crate::support::{quota, secs, statuses};
 
 #[tokio::test]
 async fn conforms() {
@@ -21,7 +22,28 @@ async fn conforms() {
 }
 
 /// Asks both stores and compares, which also covers what the model leaves open.
-struct Both(RedisStore, MemoryStore);
+struct Both {
+    redis: RedisStore,
+    memory: MemoryStore,
+    /// For each limiter, the quota in counter mode that it has had, or `None` once it has left that
+    /// for another. The stores merge slots at different moments, which only another quota can see.
+    slotted: Mutex<HashMap<String, Option<Quota>>>,
+}
+
+impl Both {
+    fn must_agree(&self, log: LogId<'_>, quota: &Quota) -> bool {
+        let mut slotted = self.slotted.lock().unwrap();
+        match slotted.get_mut(log.limiter()) {
+            Some(before) => {
+                *before = before.filter(|before| before == quota);
+                return before.is_some();
+            }
+            None if quota.windows().iter().all(|window| window.resolution().is_none()) => {}
+            None => _ = slotted.insert(log.limiter().into(), Some(*quota)),
+        }
+        true
+    }
+}
 
 fn same<T: PartialEq + Debug + Send + 'static>(redis: Reply<T>, memory: Reply<T>) -> Reply<T> {
     Reply::later(async {
@@ -33,11 +55,13 @@ fn same<T: PartialEq + Debug + Send + 'static>(redis: Reply<T>, memory: Reply<T>
 
 impl Store for Both {
     fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
-        let (redis, memory) = (self.0.check(log, quota, cost), self.1.check(log, quota, cost));
-        Reply::later(async {
+        let (redis, memory) =
+            (self.redis.check(log, quota, cost), self.memory.check(log, quota, cost));
+        let must_agree = self.must_agree(log, quota);
+        Reply::later(async move {
             let (decision, Receipt([a, b, ..])) = redis.await?;
             let (expected, Receipt([c, d, ..])) = memory.await?;
-            assert_eq!(decision, expected);
+            assert!(decision == expected || !must_agree, "{decision:?} is not {expected:?}");
             Ok((decision, Receipt([a, b, c, d])))
         })
     }
@@ -45,15 +69,16 @@ impl Store for Both {
     fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
         let Receipt([a, b, c, d]) = receipt;
         let (redis, memory) = (Receipt([a, b, 0, 0]), Receipt([c, d, 0, 0]));
-        same(self.0.refund(log, redis, cost), self.1.refund(log, memory, cost))
+        same(self.redis.refund(log, redis, cost), self.memory.refund(log, memory, cost))
     }
 
     fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
-        same(self.0.usage(log, quota), self.1.usage(log, quota))
+        let redis = self.redis.usage(log, quota);
+        if self.must_agree(log, quota) { same(redis, self.memory.usage(log, quota)) } else { redis }
     }
 
     fn reset(&self, log: LogId<'_>) -> Reply<()> {
-        same(self.0.reset(log), self.1.reset(log))
+        same(self.redis.reset(log), self.memory.reset(log))
     }
 }
 
@@ -63,7 +88,8 @@ async fn every_answer_is_the_memory_stores() {
     conformance::run(|clock| {
         let clock = Arc::new(clock);
         let copy = clock.clone();
-        Both(strict(&server.url()).clock(move || copy()), MemoryStore::new().clock(move || clock()))
+        let redis = strict(&server.url()).clock(move || copy());
+        Both { redis, memory: MemoryStore::new().clock(move || clock()), slotted: Mutex::default() }
     })
     .await;
 }
@@ -161,53 +187,6 @@ async fn a_busy_keys_ttl_covers_its_newest_entry_after_every_admission() {
 }
 
 #[tokio::test]
-async fn a_refund_from_deep_in_a_long_log_leaves_the_rest_in_place() {
-    let (server, clock) = (Server::start("").await, Clock::default());
-    let limiter = limiter("99999/hour", strict(&server.url()).clock(clock.reader()));
-    for cost in [1, 3] {
-        // More pages than one Lua call can pass on.
-        let (start, mut firsts) = (secs(cost * 10_000), Vec::new());
-        for second in 0..18 {
-            clock.set(start + secs(second));
-            firsts.push(limiter.charge(cost, cost).await.unwrap());
-            join_all((1..1_000).map(|_| limiter.check_n(cost, cost))).await;
-        }
-        firsts.remove(1).refund().await.unwrap();
-        firsts.remove(0).refund().await.unwrap();
-        for (second, left) in [(3_599, 17_998), (3_600, 16_999), (3_601, 16_000), (3_616, 1_000)] {
-            clock.set(start + secs(second));
-            assert_eq!(limiter.usage(cost).await.unwrap().used(), left * cost);
-        }
-    }
-}
-
-#[tokio::test]
-async fn a_huge_log_costs_a_search_and_not_a_scan() {
-    let server = Server::start("").await;
-    let clock = Clock::default();
-    let limiter = limiter("70000/day", strict(&server.url()).clock(clock.reader()));
-    for _ in 0..700 {
-        assert_eq!(admitted_at_once(std::slice::from_ref(&limiter), "key", 100).await, 100);
-        clock.advance(secs(1));
-    }
-    assert_eq!(server.stat("cmdstat_lindex:calls="), 70_000);
-    assert_eq!(server.stat("cmdstat_lrange:calls="), 0, "entries were copied to grow the log");
-    // Full, then a large cost, then the first calls after most entries have expired.
-    for (second, cost, wait) in [
-        (700, 1, Some(85_700)),
-        (700, 10_000, Some(85_799)),
-        (86_999, 1, None),
-        (86_999, 10_000, None),
-    ] {
-        clock.set(secs(second));
-        server.run("CONFIG RESETSTAT");
-        assert_eq!(limiter.check_n("key", cost).await.unwrap().retry_after(), wait.map(secs));
-        assert!(server.stat("cmdstat_lindex:calls=") <= 36);
-        assert_eq!(server.stat("cmdstat_lrange:calls="), 0, "entries were copied");
-    }
-}
-
-#[tokio::test]
 async fn waiting_checks_share_calls_and_a_flood_does_not_starve_other_keys() {
     let server = Server::start("").await;
     let limiter = limiter("5000/min", strict(&server.url()));
@@ -243,7 +222,7 @@ async fn a_cancelled_wait_is_not_charged() {
     );
     server.signal("CONT");
     eventually("the charge and its refund have run", async || {
-        server.stat("cmdstat_lset:calls=") == 2
+        server.stat("cmdstat_setrange:calls=") == 1
     })
     .await;
     assert_eq!(limiter.usage("key").await.unwrap().used(), 1);

@@ -11,6 +11,8 @@ mod exactness;
 mod format;
 mod hosted;
 mod load;
+mod long_logs;
+mod migration;
 mod outages;
 mod overload;
 mod refunds;

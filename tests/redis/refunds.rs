@@ -119,7 +119,8 @@ async fn a_check_whose_caller_left_before_the_answer_is_taken_back() {
     let limiter = limiter("5/15m", strict(&relay.url));
     limiter.check("0").await.unwrap();
     relay.hold_replies(true);
-    let has_run = eventually("the check has run", async || server.stat("cmdstat_lset:calls=") == 1);
+    let has_run =
+        eventually("the check has run", async || server.stat("cmdstat_setrange:calls=") == 1);
     tokio::select! {
         _ = limiter.check("0") => unreachable!("its reply is held"),
         () = has_run => {}

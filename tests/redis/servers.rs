@@ -147,6 +147,17 @@ impl Server {
         self.query("KEYS *")
     }
 
+    /// A string, or the elements of a list.
+    pub fn stored(&self, key: &str) -> Vec<Vec<u8>> {
+        let is_list = self.says(&format!("TYPE {key}"), "list");
+        self.query(&if is_list { format!("LRANGE {key} 0 -1") } else { format!("MGET {key}") })
+    }
+
+    /// The size of the one value that the server has.
+    pub fn stored_bytes(&self) -> usize {
+        self.stored(&self.keys()[0]).concat().len()
+    }
+
     /// The number after `label` in `INFO everything`, or 0.
     pub fn stat(&self, label: &str) -> u64 {
         let info: String = self.query("INFO everything");

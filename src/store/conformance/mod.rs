@@ -19,7 +19,7 @@ use std::time::Duration;
 use crate::{Limiter, Quota, Store};
 
 /// Runs fixed scenarios, and then seeded random ones against a naive model that keeps every
-/// admission and recounts. It takes about 40,000 calls and needs a Tokio runtime.
+/// admission and recounts. It takes about 75,000 calls and needs a Tokio runtime.
 ///
 /// `open` makes a store that reads the time from the clock it is given, which moves in whole
 /// microseconds. Every run uses new limiter names, so a server need not be empty.

@@ -13,12 +13,17 @@ use crate::{Charge, Decision, Limiter, Quota};
 const KEY: &str = "key";
 /// Times and lengths are multiples of this, so that calls often land on a window's very edge.
 const GRAIN: u64 = 250;
+const BULK_SCALE: u64 = 600;
 
 pub(super) async fn run(bench: &mut Bench) {
-    for seed in 0..64 {
+    for seed in 0..70 {
         let mut rng = Rng::with_seed(seed);
-        // Every fourth run has logs of hundreds of entries, which stores may lay out differently.
-        let (scale, steps) = if seed % 4 == 3 { (40, 1_200) } else { (1, 250) };
+        // Some runs have logs of hundreds or thousands of entries, which stores lay out differently.
+        let (scale, steps) = match seed {
+            64.. => (BULK_SCALE, 200),
+            _ if seed % 4 == 3 => (40, 1_200),
+            _ => (1, 250),
+        };
         let slot = rng.bool().then(|| GRAIN * rng.u64(1..6) * scale);
         let quotas: Vec<_> =
             (0..rng.usize(1..=3)).map(|_| random_quota(&mut rng, scale, slot)).collect();
@@ -26,6 +31,9 @@ pub(super) async fn run(bench: &mut Bench) {
         let max_cost = if rng.bool() { 1 } else { 4 };
         let mut run = Run { bench, limiter, rng, seed, now: 0, entries: Vec::new() };
         for _ in 0..steps {
+            if scale == BULK_SCALE {
+                run.bulk_step(max_cost).await;
+            }
             run.step(&quotas, scale, max_cost).await;
         }
     }
@@ -101,6 +109,37 @@ impl Run<'_> {
         }
     }
 
+    /// Makes many calls without recounting for each. Later steps show whether they went right.
+    async fn bulk_step(&mut self, max_cost: u64) {
+        let calls = self.rng.usize(..300);
+        match self.rng.u8(..8) {
+            0..3 => {
+                let (mut room, _) = self.room(self.now);
+                self.check(0).await;
+                for _ in 0..calls {
+                    let cost = if self.rng.u8(..8) == 0 { self.rng.u64(1..=max_cost) } else { 1 };
+                    room -= cost as i64;
+                    if room < 0 {
+                        break;
+                    }
+                    let charge = self.limiter.charge(KEY, cost).await.unwrap();
+                    assert!(charge.decision().is_allowed(), "{}", self.label());
+                    self.add(cost, charge);
+                    let pause = GRAIN * self.rng.u64(..5);
+                    self.advance(pause);
+                }
+            }
+            3 => {
+                // Neighbours, or entries here and there.
+                let (end, step) = (self.rng.usize(..=self.entries.len()), self.rng.usize(1..4));
+                for index in (0..end).rev().step_by(step).take(calls) {
+                    self.refund_entry(index).await;
+                }
+            }
+            _ => {}
+        }
+    }
+
     fn label(&self) -> String {
         format!("seed {}, {} at {} µs", self.seed, self.limiter.quota(), self.now)
     }
@@ -162,18 +201,30 @@ impl Run<'_> {
             assert!(self.room(due - 1).0 < needed, "{context}: the wait is too long");
         }
 
-        if decision.is_allowed() && cost > 0 {
-            let (time, charge) = (self.now, Some(charge));
-            self.entries.push(Entry { time, cost, kept_until: time + 1, latest: time, charge });
-        }
         for index in 0..self.entries.len() {
             let Entry { time, kept_until, .. } = self.entries[index];
             if kept_until > self.now {
-                let expiries = quota.windows().iter().map(|window| self.expiry(window, time));
-                self.entries[index].kept_until = expiries.fold(kept_until, u64::max);
+                self.entries[index].kept_until = kept_until.max(self.last_expiry(time));
             }
         }
+        if decision.is_allowed() && cost > 0 {
+            self.add(cost, charge);
+        }
         decision
+    }
+
+    fn last_expiry(&self, time: u64) -> u64 {
+        self.limiter
+            .quota()
+            .windows()
+            .iter()
+            .map(|window| self.expiry(window, time))
+            .fold(0, u64::max)
+    }
+
+    fn add(&mut self, cost: u64, charge: Charge) {
+        let (time, kept_until) = (self.now, self.last_expiry(self.now));
+        self.entries.push(Entry { time, cost, kept_until, latest: time, charge: Some(charge) });
     }
 
     fn change_quota(&mut self, quotas: &[Quota]) {
@@ -189,7 +240,12 @@ impl Run<'_> {
 
     async fn refund(&mut self) {
         let recent = self.entries.len().saturating_sub(if self.rng.bool() { 5 } else { 500 });
-        let Some(index) = self.rng.choice(recent..self.entries.len()) else { return };
+        if let Some(index) = self.rng.choice(recent..self.entries.len()) {
+            self.refund_entry(index).await;
+        }
+    }
+
+    async fn refund_entry(&mut self, index: usize) {
         let Some(charge) = self.entries[index].charge.take() else { return };
         charge.refund().await.unwrap();
         // A store that holds an entry for longer than it must need not find it for a refund.

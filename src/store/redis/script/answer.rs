@@ -66,10 +66,14 @@ pub(crate) fn read_reply<'a>(
     let mut answers = Vec::with_capacity(requests.size_hint().0);
     for (place, request) in (0..).zip(requests) {
         let mut answer = Ok(Answer::read(request, &mut numbers)?);
-        if let [Value::Int(at), other, later @ ..] = others && *at == place {
+        if let [Value::Int(at), other, later @ ..] = others
+            && *at == place
+        {
             others = later;
             match (other, &mut answer) {
-                (Value::BulkString(text), Ok(answer)) => answer.text = Some(String::from_utf8_lossy(text).into()),
+                (Value::BulkString(text), Ok(answer)) => {
+                    answer.text = Some(String::from_utf8_lossy(text).into())
+                }
                 (Value::ServerError(error), _) => answer = Err(error.clone()),
                 _ => return None,
             }

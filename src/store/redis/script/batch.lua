@@ -7,12 +7,12 @@ local MOST_WORK = 500
 -- As `apply`, for a key that is not a string (`false`), or that this run may have changed (`nil`).
 local function find_and_apply(key, value, paged_until, is_refund, cost, details, last)
   if value == nil then
-    if pages then value, paged_until = pages.reopen(key) end
+    if long then value, paged_until = long.reopen(key) end
     value = value or call('MGET', key)[1]
   end
   local list_end = not value and call('LINDEX', key, '-1')
   if list_end then
-    value, paged_until = (pages or define_pages()).open(key, list_end, details)
+    value, paged_until = (long or define_long()).open(key, list_end, details)
   elseif not value then
     if is_refund then return end
     -- A new log must not pass for the one before it. Only a reset makes an even generation.
@@ -34,13 +34,13 @@ while step < #args do
     values[index] = nil
     if value == true then
       -- plain.lua has answered it.
-    elseif pages and pages.work > MOST_WORK then
+    elseif long and long.work > MOST_WORK then
       other = { err = 'DEFERRED the run is over' }
     elseif kind <= REFUND then
       ok, other = pcall(value and apply or find_and_apply,
         KEYS[index], value, nil, kind == REFUND, kind ~= USAGE and cost, details, last)
     elseif kind == RESET then
-      ok, other = pcall((pages or define_pages()).reset, KEYS[index], cost, seed + calls)
+      ok, other = pcall((long or define_long()).pages().reset, KEYS[index], cost, seed + calls)
     else
       local info = redis.pcall('INFO', 'memory')
       other = type(info) == 'string' and info:match('maxmemory_policy:(%S+)') or ''
@@ -48,7 +48,7 @@ while step < #args do
     if other then
       others = others or { '' }
       others[#others + 1] = calls
-      others[#others + 1] = ok and other or (pages or define_pages()).explain(KEYS[index], other)
+      others[#others + 1] = ok and other or (long or define_long()).pages().explain(KEYS[index], other)
     end
     if kind <= USAGE then
       local len = numbers_len + 2 * (last - details + 1) / 3

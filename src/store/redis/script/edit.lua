@@ -47,7 +47,7 @@ local function save(times, costs, from)
   local value = header_for(page) .. page.text
   if is_long then
     call('PEXPIRE', name, ttl(now + keep - reading))
-    pages.save(value)
+    long.save(value)
   else
     value = value .. free_space(page.width, #times)
     call('SET', name, value, 'PX', ttl(now + keep - reading))
@@ -73,19 +73,20 @@ function editor.shorten()
 end
 
 -- Makes the log a long one with no pages yet.
-local function lengthen(oldest_time)
+local function lengthen()
   -- Scripts don't roll back, so a user who may not set a TTL must fail before the string goes.
   call('PEXPIRE', name, ttl(now + keep - reading))
   call('UNLINK', name)
   call('RPUSH', name, '')
-  key, cache, is_long, oldest, latest, units, sealed, refunded = name, {}, true, oldest_time, 0, 0, 0, 0
+  key, cache, is_long, is_rest_unpacked, units, sealed, refunded = name, {}, true, true, 0, 0, 0
   first, next_page, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages = 1, 1, 0, 0, 0, 0, 0, 0
 end
 
 -- Adds a page, which takes the head's place in the list.
 local function seal(page)
   local sum = units_from(page, page.start)
-  latest, units, sealed, state = latest_in(page), units + sum, (sealed + sum) % WRAP, nil
+  if units == 0 then oldest, oldest_at = time_at(page, page.start), page.start end
+  latest, units, sealed, rest = latest_in(page), units + sum, (sealed + sum) % WRAP, nil
   page.mark, page.node = sealed, 0
   call('RPUSH', name, '')
   next_page = next_page + 1

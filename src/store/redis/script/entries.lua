@@ -11,7 +11,7 @@ local function decode(page, edge, times, costs)
     len = len + 1
     times[len], costs[len], before = base + time, before and total - before or 1, before and total
   end
-  pages.work = pages.work + (page.stop - from) / width / 4
+  long.work = long.work + (page.stop - from) / width / 4
 end
 
 local function sum_of(costs)

@@ -42,11 +42,11 @@ function editor.read_format_1(number)
     index = following
   end
   local page = encode(times, costs, 1, #times, times[1])
-  page.mark, page.node, pages.work = total_before(index), 0, pages.work + 4
+  page.mark, page.node, long.work = total_before(index), 0, long.work + 4
   return page
 end
 
--- Returns what `pages.open` does.
+-- Returns what `long.open` does.
 function editor.migrate(last, details)
   local _, skip, count, base, checksum, extra_bytes
   _, generation, skip, count, oldest, latest, keep, base, checksum, extra_bytes = unpack(OLD_HEADER, last)
@@ -75,7 +75,8 @@ function editor.migrate(last, details)
   end
 
   first, next_page, expired, last_refunded, format_1_pages = 1, full_pages + 1, 0, 0, full_pages + 1
-  sealed, refunded, slack, gap_start, gap_stop, state = total, 0, 0, 0, 0, nil
+  sealed, refunded, slack, gap_start, gap_stop, rest = total, 0, 0, 0, 0, nil
+  cache, is_rest_unpacked, oldest_at = {}, true, 0
   loose = loose .. pack('>I7I7', 0, total)
   local plain_total = 0
   if costed > 0 then
@@ -96,7 +97,7 @@ function editor.migrate(last, details)
   format_1_pages, is_long = next_page - 1, true
   call('LSET', key, '-2', final)
   local value = header_for(newest)
-  pages.save(value)
+  long.save(value)
   if format_1_pages <= FEW_PAGES then return editor.shorten() end
   return value, latest
 end

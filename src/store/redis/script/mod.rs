@@ -22,6 +22,8 @@ const SOURCE: &str = concat!(
     include_str!("plain.lua"),
     include_str!("rule.lua"),
     // rule.lua says why these files are wrapped in functions.
+    "function define_long()\n",
+    include_str!("long.lua"),
     "function define_pages()\n",
     include_str!("pages.lua"),
     "function define_editor()\n",
@@ -34,6 +36,7 @@ const SOURCE: &str = concat!(
     include_str!("format1.lua"),
     "return editor end\n",
     "return pages end\n",
+    "return long end\n",
     include_str!("batch.lua"),
 );
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));

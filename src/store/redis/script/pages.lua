@@ -1,37 +1,26 @@
--- A long log is a list: pages of entries, and then a head. The head is a short log of the newest
--- entries, followed by the state below. Pages keep their numbers while older ones are dropped.
+-- Reads and searches the pages of a long log. They keep their numbers while older ones are dropped.
 --
 -- Each page has a `mark`: the running total of costs at its end. A refund leaves the marks alone.
 -- It is added to the pages' `node`s, which form a Fenwick tree, so it touches only a few of them.
 
 local floor, min, max = math.floor, math.min, math.max
-local PAGE, PAGE_BYTES = '<BBI7I7I7', 23
-local STATE, STATE_BYTES = '<I7I7I7I7I7I6I6I4I6I4I6I6I4I2', 79
+local REST = '<I7I7I4I6I4I6I6I4I2'
 -- Running totals wrap here, well inside what a double holds exactly.
 local WRAP = 2 ^ 52
 -- Redis frees about this many pages in a tenth of a millisecond.
 local MOST_DROPPED = 8192
 
--- The open log. `state` is what follows in packed form, or nil once that has changed.
-local key, head, state, cache
--- The live entries in pages span `oldest` to `latest`, and cost `units`. `sealed` is the running
--- total of all that went into pages, and `refunded` is `refunded_after(first)`.
-local oldest, latest, units, sealed, refunded
--- Pages `first` up to `next_page` are live, and `expired` more wait to be dropped before them.
-local first, next_page, expired, last_refunded
+-- `sealed` is the running total of all that went into pages, and `refunded` is
+-- `refunded_after(first)`. Before the first page, `expired` more wait to be dropped.
+local cache, sealed, refunded, expired, last_refunded
 -- See sweep.lua and format1.lua.
 local slack, gap_start, gap_stop, format_1_pages
 
 local editor, define_editor
 
-local function state_checksum()
-  return (oldest + latest + units + sealed + refunded + first + next_page + expired + last_refunded
-    + slack + gap_start + gap_stop + format_1_pages) % 65521
-end
-
 -- A page's index in the list. Redis walks there from the nearer end, which counts as work.
 local function place(number)
-  pages.work = pages.work + 1 + min(number - first + expired, next_page - number) / 2000
+  long.work = long.work + 1 + min(number - first + expired, next_page - number) / 2000
   return ('%d'):format(number - next_page - 1)
 end
 
@@ -152,54 +141,41 @@ end
 -- Moves the front of the log to the first entry after `edge`.
 local function advance(edge)
   local number = latest > edge and read(first) and page_after(edge)
-  units, state = 0, nil
+  units, rest = 0, nil
   if not number then return end
   refunded, expired, first = refunded_after(number), expired + number - first, number
   if gap_start > 0 and gap_start <= first then gap_start, gap_stop = first + 1, first + 1 end
   local page = read(first)
   local at = after(page, edge)
   oldest, units = time_at(page, at), units_from(page, at) + units_after(first)
+  oldest_at = first > format_1_pages and at or 0
 end
 
-pages = { work = 0 }
+local function rest_checksum()
+  return (sealed + refunded + expired + last_refunded + slack + gap_start + gap_stop + format_1_pages) % 65521
+end
 
--- Returns the head's short log, and the time up to which entries are in pages.
-function pages.open(name, last, details)
-  key, cache = name, {}
-  if last:sub(1, 3) == 'sw1' then return (editor or define_editor()).migrate(last, details) end
-  head, state = last:sub(1, -STATE_BYTES - 1), last:sub(-STATE_BYTES)
+pages = { advance = advance }
+
+function pages.unpack_rest()
   local checksum
-  oldest, latest, units, sealed, refunded, first, next_page, expired, last_refunded,
-    slack, gap_start, gap_stop, format_1_pages, checksum = unpack(STATE, state)
-  if checksum ~= state_checksum() then error('DAMAGED') end
-  return head, latest
+  sealed, refunded, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages, checksum = unpack(REST, rest)
+  if checksum ~= rest_checksum() then error('DAMAGED') end
+  cache, is_rest_unpacked = {}, true
 end
 
--- The same, if that log is still open.
-function pages.reopen(name)
-  if name == key then return head, latest end
-end
-
-function pages.save(value)
+-- Drops some expired pages first, so that the state which is stored counts what is left.
+function pages.pack_rest()
   if expired > 0 then
     local dropped = min(expired, MOST_DROPPED)
     call('LTRIM', key, place(first - expired + dropped), '-1')
-    expired, state, pages.work = expired - dropped, nil, pages.work + dropped / 128
+    expired, long.work = expired - dropped, long.work + dropped / 128
   end
-  head, state = value, state or pack(STATE, oldest, latest, units, sealed, refunded, first,
-    next_page, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages, state_checksum())
-  call('LSET', key, '-1', head .. state)
+  return pack(REST, sealed, refunded, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages,
+    rest_checksum())
 end
 
--- Forgets the entries up to `edge`. Returns whether the pages have any left.
-function pages.expire(edge)
-  if units > 0 and oldest <= edge then advance(edge) end
-  return units > 0
-end
-
--- Adds the pages' entries after `edge` to a count of the head's, whose oldest is at `time`.
 function pages.count(edge, used, time)
-  if edge < oldest then return used + units, oldest end
   local number = page_after(edge)
   if not number then return used, time end
   local page = read(number)
@@ -224,8 +200,8 @@ function pages.time_leaving(page, may_stay)
   return time_at(page, at)
 end
 
-function pages.edit(...)
-  return (editor or define_editor()).open(...)
+function pages.editor()
+  return editor or define_editor()
 end
 
 -- Replaces whatever the key holds with an empty log of an even generation. That tells replicas a

@@ -20,7 +20,7 @@ function editor.record(cost, shares_slot, details, last)
   if is_counter and not is_long then times, costs = merge(times, costs, sum_of(costs), details, last) end
   local from = 1
   if not is_long and #times > SHORT_LOG then
-    lengthen(times[1])
+    lengthen()
     while #times - from >= PAGE_ENTRIES do
       seal(encode(times, costs, from, from + PAGE_ENTRIES - 1, times[from]))
       from = from + PAGE_ENTRIES

@@ -12,7 +12,7 @@ local function take(page, at, cost)
     local time, total = unpack(fields, text, position)
     if total - taken > before then left[#left + 1] = pack(fields, time, total - taken) end
   end
-  pages.work = pages.work + #left / 8
+  long.work = long.work + #left / 8
   return table.concat(left), taken
 end
 
@@ -25,7 +25,7 @@ local function take_from_page(number, at, cost)
   write(number, page)
   for _, over in ipairs(nodes_over(number)) do set_node(over, read(over).node + taken) end
   if number > first then refunded = (refunded + taken) % WRAP end
-  units, last_refunded, state = units - taken, max(last_refunded, number), nil
+  units, last_refunded, rest = units - taken, max(last_refunded, number), nil
   -- The oldest entry may have gone.
   if number == first then advance(oldest - 1) end
   return taken
@@ -57,8 +57,8 @@ function editor.refund(cost, details)
 
   local value, at = newest.text, cost > 0 and position_of(time, newest)
   local left = at and take(newest, at, cost)
-  if is_long and (at or not state) then
-    pages.save(at and value:sub(1, at - 1) .. left or value)
+  if is_long and (at or not rest) then
+    long.save(at and value:sub(1, at - 1) .. left or value)
   elseif at then
     call('SETRANGE', name, at - 1, left .. ('\255'):rep(newest.stop - at - #left))
   end

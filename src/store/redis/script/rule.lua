@@ -7,7 +7,11 @@ local UINT = { '<I1', '<I2', '<I3', '<I4', '<I5', '<I6', '<I7' }
 
 -- Each run defines its functions anew, which can take longer than its decisions. So the code for
 -- long logs and for every change but an append is defined only when a call needs it.
-local pages, define_pages
+local long, define_long
+
+local function edit(key, value, start, stop, paged_until, now)
+  return (long or define_long()).pages(paged_until).editor().open(key, value, start, stop, paged_until, now)
+end
 
 local function header(width, time_bytes, plan, extra_bytes, generation, keep, base)
   local sum = MAGIC + width + time_bytes + plan + extra_bytes + generation + keep + base
@@ -34,13 +38,13 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
   local latest = stop > start and base + unpack(time_field, value, stop - width) or paged_until or base
   local now = reading > latest and reading or latest
 
-  if paged_until and not pages.expire(now - keep) then
-    value = pages.edit(key, value, start, stop, true, now).shorten()
+  if paged_until and not long.expire(now - keep) then
+    value = edit(key, value, start, stop, true, now).shorten()
     return apply(key, value, nil, is_refund, cost, details, last)
   elseif is_refund then
-    return (pages or define_pages()).edit(key, value, start, stop, paged_until, now).refund(cost, details)
+    return edit(key, value, start, stop, paged_until, now).refund(cost, details)
   elseif (keep ~= args[details] or plan ~= args[details + 1] or extra_bytes > 0) and cost then
-    local changed = (pages or define_pages()).edit(key, value, start, stop, paged_until, now).keep_for(details)
+    local changed = edit(key, value, start, stop, paged_until, now).keep_for(details)
     if changed then return apply(key, changed, paged_until, false, cost, details, last) end
   end
 
@@ -67,7 +71,7 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
       end
       used = total and total - unpack(UINT[total_bytes], value, first - total_bytes) or (stop - first) / width
     end
-    if paged_until and edge < paged_until then used, time = pages.count(edge, used, time) end
+    if paged_until and edge < paged_until then used, time = long.count(edge, used, time) end
 
     -- The wait is for the entry whose expiry makes room. Unless more than one unit is missing,
     -- that is the oldest.
@@ -77,7 +81,7 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
         time = now
       elseif used + cost > limit + 1 then
         local newest = { text = value, start = start, stop = stop, width = width, time_bytes = time_bytes, base = base }
-        time = (pages or define_pages()).time_leaving(newest, limit - cost)
+        time = (long or define_long()).pages(paged_until).time_leaving(newest, limit - cost)
       end
     end
     if slot > 0 then time = time + -time % slot end
@@ -99,7 +103,7 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
       -- The TTL goes first: scripts don't roll back, and an entry must not outlast its key.
       if latest < ttl_holds_from then call('PEXPIRE', key, ttl(now + keep - reading)) end
       if paged_until then
-        pages.save((shares_slot and value:sub(1, at - 1) or value) .. entry)
+        long.save((shares_slot and value:sub(1, at - 1) or value) .. entry)
       else
         call('SETRANGE', key, offset_of(at), entry)
       end
@@ -110,7 +114,7 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
         local head, live = value:sub(1, start - total_bytes - 1), value:sub(first - total_bytes, at - 1)
         call('SET', key, head .. live .. entry .. free_space(width, held), 'PX', ttl(now + keep - reading))
       else
-        (pages or define_pages()).edit(key, value, start, stop, paged_until, now).record(cost, shares_slot, details, last)
+        edit(key, value, start, stop, paged_until, now).record(cost, shares_slot, details, last)
       end
     end
   elseif cost and key == KEYS[seed % #KEYS + 1] then

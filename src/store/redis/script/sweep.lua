@@ -88,7 +88,7 @@ local function cut_off(stop)
     sealed, refunded, last_refunded = (sealed - lost) % WRAP, (refunded - lost) % WRAP, stop - 1
   end
   call('LTRIM', key, '0', place(stop))
-  next_page, gap_stop, pages.work = stop, stop, pages.work + (next_page - stop) / 128
+  next_page, gap_stop, long.work = stop, stop, long.work + (next_page - stop) / 128
 end
 
 -- Starts a sweep once `slack` says that it could save a fifth of the log, or goes on with one.

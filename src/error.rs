@@ -40,7 +40,7 @@ pub enum ErrorKind {
     StoreBusy,
     /// The store did not answer. 503.
     StoreUnavailable,
-    /// The store holds something other than a log under this key. 503.
+    /// The store holds something under this key that this release cannot read. 503.
     StoreDamaged,
 }
 

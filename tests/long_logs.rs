@@ -129,3 +129,16 @@ fn many_slots_beside_a_finer_window_are_merged_and_can_be_refunded() {
         assert_eq!(log.used(), left);
     }
 }
+
+#[test]
+fn a_page_that_gains_and_loses_its_costs_does_not_keep_doubling() {
+    let log = Log::under("1/s", ROOMY);
+    for calls in [2_048, 4_096, 8_192, 16_384, 32_768] {
+        log.limiter.set_quota(quota("1000000/100ms"));
+        (0..calls).for_each(|_| drop(log.admit(1, Duration::ZERO)));
+        log.limiter.set_quota(quota("1000000/50ms @ 50ms"));
+        log.admit(1, Duration::ZERO);
+        assert_eq!(log.used(), calls + 1);
+        log.clock.advance(millis(100));
+    }
+}

@@ -154,6 +154,14 @@ impl Redis {
         self.query::<redis::InfoDict>(&["INFO"]).get(name).unwrap()
     }
 
+    /// The longest run of a script since `CONFIG RESETSTAT`.
+    pub fn slowest_script(&self) -> Duration {
+        self.query::<()>(&["CONFIG", "SET", "latency-tracking-info-percentiles", "100"]);
+        let stats: redis::InfoDict = self.query(&["INFO", "latencystats"]);
+        let line: String = stats.get("latency_percentiles_usec_evalsha").unwrap();
+        Duration::from_secs_f64(line.split_once('=').unwrap().1.parse::<f64>().unwrap() / 1e6)
+    }
+
     /// The time spent in scripts since `CONFIG RESETSTAT`.
     pub fn script_micros(&self) -> f64 {
         let stats: redis::InfoDict = self.query(&["INFO", "commandstats"]);

@@ -15,6 +15,7 @@ use self::inherited::Inherited;
 pub(crate) use self::inherited::{Estimate, Summary, Weight};
 use self::page::{Entry, Page};
 use self::pages::Pages;
+use self::record::SHORT_LOG;
 use self::retention::Shorter;
 use crate::decision::Tally;
 use crate::quota::{Nanos, Retention, Window};
@@ -79,7 +80,7 @@ impl Log {
         };
         let room = window.limit.checked_sub(older_units)?.checked_sub(self.newest.len() as u64)?;
         if room > 0 {
-            if self.newest.len() == self.newest.capacity() {
+            if self.newest.len() >= self.newest.capacity().min(SHORT_LOG) {
                 return None;
             }
             self.newest.push_within_capacity(Entry { time: now, cost });

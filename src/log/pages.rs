@@ -194,7 +194,8 @@ impl Pages {
             (self.swept_to, self.slack) = (Some(0), 0);
         }
         let Some(swept_to) = self.swept_to else { return Ok(()) };
-        // The last page of the previous step may have room. The first of all may be too long.
+        // The last page of the previous step may have room. The log's first page stays as it is,
+        // because it may be a whole short log, which would not fit back in its place.
         let start = swept_to.saturating_sub(1).max(self.first + 1);
         let end = self.pages.len().min(start + SWEEP_PAGES);
         if start < end {

@@ -8,7 +8,7 @@ use crate::Quota;
 use crate::quota::Nanos;
 
 /// A log of up to this many entries is one page, which needs no room to spare when it is full.
-const SHORT_LOG: usize = 2_048;
+pub(super) const SHORT_LOG: usize = 2_048;
 
 impl Log {
     /// Adds an admission, whether or not it fits. [`Self::age`] comes first.

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tower_sliding_window::{Charge, Limiter};
+use tower_sliding_window::{Charge, Limiter, Quota};
 
 use crate::servers::{Server, limiter, strict};
 use crate::support::{Clock, millis, quota, secs};
@@ -177,4 +177,18 @@ async fn a_short_log_in_counter_mode_stays_as_small_as_its_slots() {
         log.admit(1, 1, secs(2)).await;
     }
     assert!(log.server.stored_bytes() < 900, "{}", log.server.stored_bytes());
+}
+
+#[tokio::test]
+async fn a_former_plan_that_holds_more_units_than_a_double_breaks_neither_plan() {
+    let log = Log::under("10000000000000/day").await;
+    log.admit(1, 1, secs(1)).await;
+    log.limiter.set_quota(quota("10000000000000/1ms"));
+    for _ in 0..2_000 {
+        log.admit(1, Quota::MAX_LIMIT - 1, secs(0)).await;
+        assert_eq!(log.admit(1, 1, millis(1)).await[0].decision().remaining(), 0);
+    }
+    log.limiter.set_quota(quota("10000000000000/day"));
+    let refusal = log.limiter.check("key").await.unwrap();
+    assert_eq!(refusal.retry_after(), Some(secs(86_400) - millis(1)));
 }

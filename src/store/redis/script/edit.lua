@@ -8,13 +8,13 @@ local FEW_PAGES = 4
 editor = {}
 
 -- The log that is being edited. Its entries are `newest`, after the pages if it `is_long`.
-local name, newest, is_long, now
+local key, newest, is_long, now
 local generation, keep, exact_bits, may_merge, shorter_since, shorter_keep, shorter_bits, notes
 
-function editor.open(log_name, value, start, stop, paged_until, time)
+function editor.open(log_key, value, start, stop, has_pages, time)
   local _, width, time_bytes, plan, extra_bytes, base
   _, width, time_bytes, plan, extra_bytes, generation, keep, base = unpack(HEADER, value)
-  name, is_long, now = log_name, paged_until, time
+  key, is_long, now = log_key, has_pages, time
   newest = { text = value, start = start, stop = stop, width = width, time_bytes = time_bytes, base = base }
   exact_bits, may_merge = plan % MAY_MERGE, plan >= MAY_MERGE
   shorter_since, shorter_keep, shorter_bits, notes = 0, 0, 0, ''
@@ -46,11 +46,11 @@ local function save(times, costs, from)
   local page = encode(times, costs, from, #times, newest.base, now)
   local value = header_for(page) .. page.text
   if is_long then
-    call('PEXPIRE', name, ttl(now + keep - reading))
+    call('PEXPIRE', key, ttl(now + keep - reading))
     long.save(value)
   else
     value = value .. free_space(page.width, #times)
-    call('SET', name, value, 'PX', ttl(now + keep - reading))
+    call('SET', key, value, 'PX', ttl(now + keep - reading))
   end
   return value
 end
@@ -62,8 +62,8 @@ local function gather()
     if number < gap_start or number >= gap_stop then decode(read(number), edge, times, costs) end
   end
   -- SET would free the pages at once.
-  if expired + next_page - first > MOST_DROPPED then call('UNLINK', name) end
-  key, is_long = nil, false
+  if expired + next_page - first > MOST_DROPPED then call('UNLINK', key) end
+  open_key, is_long = nil, false
   return live_entries(times, costs, now - keep)
 end
 
@@ -75,10 +75,10 @@ end
 -- Makes the log a long one with no pages yet.
 local function lengthen()
   -- Scripts don't roll back, so a user who may not set a TTL must fail before the string goes.
-  call('PEXPIRE', name, ttl(now + keep - reading))
-  call('UNLINK', name)
-  call('RPUSH', name, '')
-  key, cache, is_long, is_rest_unpacked, units, sealed, refunded = name, {}, true, true, 0, 0, 0
+  call('PEXPIRE', key, ttl(now + keep - reading))
+  call('UNLINK', key)
+  call('RPUSH', key, '')
+  open_key, cache, is_long, is_rest_unpacked, units, sealed, refunded = key, {}, true, true, 0, 0, 0
   first, next_page, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages = 1, 1, 0, 0, 0, 0, 0, 0
 end
 
@@ -86,9 +86,9 @@ end
 local function seal(page)
   local sum = units_from(page, page.start)
   if units == 0 then oldest, oldest_at = time_at(page, page.start), page.start end
-  latest, units, sealed, rest = latest_in(page), units + sum, (sealed + sum) % WRAP, nil
+  paged_until, units, sealed, rest = latest_in(page), units + sum, (sealed + sum) % WRAP, nil
   page.mark, page.node = sealed, 0
-  call('RPUSH', name, '')
+  call('RPUSH', key, '')
   next_page = next_page + 1
   write(next_page - 1, page)
 end

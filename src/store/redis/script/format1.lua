@@ -13,7 +13,7 @@ local TRAILER, TRAILER_BYTES = '<BI6I6I7', 20
 local ALL_EXACT = 44
 
 local function old_page(number)
-  local text = call('LINDEX', key, place(number))
+  local text = call('LINDEX', open_key, place(number))
   if number < format_1_pages and #text ~= PAGE_FIELDS * FIELD_BYTES then error('DAMAGED') end
   return text
 end
@@ -37,7 +37,7 @@ function editor.read_format_1(number)
   if index > plain_stop then index = index + (index - plain_stop) % 2 end
   while index < stop do
     local time, following = field(index), index + (index < plain_stop and 1 or 2)
-    if time < (times[#times] or 0) or time > latest then error('DAMAGED') end
+    if time < (times[#times] or 0) or time > paged_until then error('DAMAGED') end
     times[#times + 1], costs[#costs + 1] = time, (total_before(following) - total_before(index)) % WRAP
     index = following
   end
@@ -49,7 +49,7 @@ end
 -- Returns what `long.open` does.
 function editor.migrate(last, details)
   local _, skip, count, base, checksum, extra_bytes
-  _, generation, skip, count, oldest, latest, keep, base, checksum, extra_bytes = unpack(OLD_HEADER, last)
+  _, generation, skip, count, oldest, paged_until, keep, base, checksum, extra_bytes = unpack(OLD_HEADER, last)
   local costed, total = 0, 0
   shorter_since, shorter_keep = 0, 0
   if extra_bytes == OLD_EXTRA_BYTES then
@@ -59,21 +59,23 @@ function editor.migrate(last, details)
   local stop = plain_stop + 2 * costed
   local full_pages = (stop - #loose / FIELD_BYTES) / PAGE_FIELDS
   local extras = (7 * costed + total + shorter_since + shorter_keep) % 65521
-  if checksum ~= (generation + 3 * skip + 5 * count + latest - oldest + base + keep + extras) % 65521
+  if checksum ~= (generation + 3 * skip + 5 * count + paged_until - oldest + base + keep + extras) % 65521
     or full_pages % 1 > 0 or #loose >= PAGE_FIELDS * FIELD_BYTES then
     error('DAMAGED')
   end
 
-  name, now, notes, may_merge, shorter_bits = key, max(reading, latest), '', shorter_keep > 0, ALL_EXACT
+  key, now, notes, may_merge, shorter_bits = open_key, max(reading, paged_until), '', shorter_keep > 0, ALL_EXACT
   exact_bits = keep == args[details] and args[details + 1] % MAY_MERGE or ALL_EXACT
   newest = encode({}, {}, 1, 0, base, now)
   if count == 0 then
     local empty = header_for(newest)
-    key = nil
-    call('SET', name, empty, 'KEEPTTL')
+    open_key = nil
+    call('SET', key, empty, 'KEEPTTL')
     return empty
   end
 
+  -- Format 1 gave any log an even generation, which would now pass for a reset's.
+  generation = generation + 1 - generation % 2
   first, next_page, expired, last_refunded, format_1_pages = 1, full_pages + 1, 0, 0, full_pages + 1
   sealed, refunded, slack, gap_start, gap_stop, rest = total, 0, 0, 0, 0, nil
   cache, is_rest_unpacked, oldest_at = {}, true, 0
@@ -87,18 +89,18 @@ function editor.migrate(last, details)
 
   local final = loose .. pack(TRAILER, skip, plain_stop, stop, plain_total)
   -- Scripts don't roll back, so a user who may not set a TTL must fail before anything changes.
-  call('PEXPIRE', key, ttl(now + keep - reading))
+  call('PEXPIRE', open_key, ttl(now + keep - reading))
   if full_pages > 0 then
     final = old_page(full_pages) .. final
   else
-    call('RPUSH', key, last)
+    call('RPUSH', open_key, last)
     next_page = 2
   end
   format_1_pages, is_long = next_page - 1, true
-  call('LSET', key, '-2', final)
+  call('LSET', open_key, '-2', final)
   local value = header_for(newest)
   long.save(value)
   if format_1_pages <= FEW_PAGES then return editor.shorten() end
-  return value, latest
+  return value, paged_until
 end
 

@@ -4,9 +4,9 @@
 local FRONT, PAGE, PAGE_BYTES = '<I7I7I7I6I6I2I2', '<BBI7I7I7', 23
 
 -- The open log. Its pages from `first` up to `next_page` are live. Their entries span the times
--- from `oldest` to `latest`, and cost `units`. The oldest is at position `oldest_at` of its page,
+-- from `oldest` to `paged_until`, and cost `units`. The oldest is at position `oldest_at` of its page,
 -- or that is 0 for a page of format 1.
-local key, head, oldest, latest, units, first, next_page, oldest_at
+local open_key, head, oldest, paged_until, units, first, next_page, oldest_at
 -- The state in packed form, or nil where it has changed: the numbers above, and those of pages.lua.
 local front, rest
 local pages, define_pages, is_rest_unpacked
@@ -18,33 +18,33 @@ local function with_pages(is_long)
 end
 
 -- Returns the head's short log, and the time up to which entries are in pages.
-local function open(name, last, details)
+local function open(key, last, details)
   local STATE_BYTES, REST_BYTES = 83, 46
-  key, is_rest_unpacked = name, false
+  open_key, is_rest_unpacked = key, false
   if last:find('^sw1') then return with_pages().editor().migrate(last, details) end
   head, front, rest = last:sub(1, -STATE_BYTES - 1), last:sub(-STATE_BYTES, -REST_BYTES - 1), last:sub(-REST_BYTES)
   local checksum
-  oldest, latest, units, first, next_page, oldest_at, checksum = unpack(FRONT, front)
-  if checksum ~= (oldest + latest + units + first + next_page + oldest_at) % 65521 then error('DAMAGED') end
-  return head, latest
+  oldest, paged_until, units, first, next_page, oldest_at, checksum = unpack(FRONT, front)
+  if checksum ~= (oldest + paged_until + units + first + next_page + oldest_at) % 65521 then error('DAMAGED') end
+  return head, paged_until
 end
 
 -- The same, if that log is still open.
-local function reopen(name)
-  if name == key then return head, latest end
+local function reopen(key)
+  if key == open_key then return head, paged_until end
 end
 
 local function save(value)
   if not rest then front, rest = nil, pages.pack_rest() end
-  head, front = value, front or pack(FRONT, oldest, latest, units, first, next_page, oldest_at,
-    (oldest + latest + units + first + next_page + oldest_at) % 65521)
-  call('LSET', key, '-1', head .. front .. rest)
+  head, front = value, front or pack(FRONT, oldest, paged_until, units, first, next_page, oldest_at,
+    (oldest + paged_until + units + first + next_page + oldest_at) % 65521)
+  call('LSET', open_key, '-1', head .. front .. rest)
 end
 
 -- Forgets the entries up to `edge`. Returns whether the pages have any left.
 local function expire(edge)
   if units > 0 and oldest <= edge and oldest_at > 0 then
-    local text = call('LINDEX', key, ('%d'):format(first - next_page - 1))
+    local text = call('LINDEX', open_key, ('%d'):format(first - next_page - 1))
     local stop = #text - PAGE_BYTES + 1
     local width, time_bytes, base = unpack(PAGE, text, stop)
     local at, total = seek(text, oldest_at, stop, width, UINT[time_bytes], edge - base), UINT[width - time_bytes]
@@ -53,10 +53,11 @@ local function expire(edge)
       units = units - (total and unpack(total, text, at - before) - unpack(total, text, oldest_at - before)
         or (at - oldest_at) / width)
       oldest, oldest_at, front = base + unpack(UINT[time_bytes], text, at), at, nil
-      if oldest > latest or units <= 0 then error('DAMAGED') end
+      if oldest > paged_until or units <= 0 then error('DAMAGED') end
     end
   end
   if units > 0 and oldest <= edge then with_pages(true).advance(edge) end
+  if units > 2 ^ 51 then with_pages(true).forget_surplus() end
   return units > 0
 end
 
@@ -66,5 +67,6 @@ local function count(edge, used, time)
   return with_pages(true).count(edge, used, time)
 end
 
+-- `work` counts what this run has done beyond appending, in steps of about 2 µs.
 long = { open = open, reopen = reopen, save = save, expire = expire, count = count, pages = with_pages, work = 0 }
 

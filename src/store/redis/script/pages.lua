@@ -18,7 +18,7 @@ local slack, gap_start, gap_stop, format_1_pages
 
 local editor, define_editor
 
--- A page's index in the list. Redis walks there from the nearer end, which counts as work.
+-- A page's index in the list. Redis walks there from the nearer end, past 2,000 pages in 2 µs.
 local function place(number)
   long.work = long.work + 1 + min(number - first + expired, next_page - number) / 2000
   return ('%d'):format(number - next_page - 1)
@@ -52,13 +52,13 @@ local function read(number)
   if number <= format_1_pages then
     page = (editor or define_editor()).read_format_1(number)
   else
-    local text = call('LINDEX', key, place(number))
+    local text = call('LINDEX', open_key, place(number))
     local stop = #text - PAGE_BYTES + 1
     local width, time_bytes, base, mark, node = unpack(PAGE, text, stop)
     page = { text = text, start = width - time_bytes + 1, stop = stop, width = width,
       time_bytes = time_bytes, base = base, mark = mark, node = node }
   end
-  if (page.stop - page.start) % page.width ~= 0 or latest_in(page) > latest then error('DAMAGED') end
+  if (page.stop - page.start) % page.width ~= 0 or latest_in(page) > paged_until then error('DAMAGED') end
   cache[number] = page
   return page
 end
@@ -133,14 +133,14 @@ end
 -- The page of the first entry after `edge`, if there is one.
 local function page_after(edge)
   local number = cache[first] and latest_in(cache[first]) > edge and first
-    or search(time_range, edge, oldest, latest)
+    or search(time_range, edge, oldest, paged_until)
   if number == next_page then return nil end
   return read(number).start < read(number).stop and number or next_in_use(number)
 end
 
 -- Moves the front of the log to the first entry after `edge`.
 local function advance(edge)
-  local number = latest > edge and read(first) and page_after(edge)
+  local number = paged_until > edge and read(first) and page_after(edge)
   units, rest = 0, nil
   if not number then return end
   refunded, expired, first = refunded_after(number), expired + number - first, number
@@ -168,7 +168,7 @@ end
 function pages.pack_rest()
   if expired > 0 then
     local dropped = min(expired, MOST_DROPPED)
-    call('LTRIM', key, place(first - expired + dropped), '-1')
+    call('LTRIM', open_key, place(first - expired + dropped), '-1')
     expired, long.work = expired - dropped, long.work + dropped / 128
   end
   return pack(REST, sealed, refunded, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages,
@@ -200,6 +200,13 @@ function pages.time_leaving(page, may_stay)
   return time_at(page, at)
 end
 
+-- A former quota can keep more units than the totals hold. The oldest go, because those after them
+-- are far above any limit already.
+function pages.forget_surplus()
+  local page = read(page_leaving(2 ^ 50))
+  advance(time_at(page, page.start) - 1)
+end
+
 function pages.editor()
   return editor or define_editor()
 end
@@ -207,19 +214,19 @@ end
 -- Replaces whatever the key holds with an empty log of an even generation. That tells replicas a
 -- reset from an eviction, so it lasts as long as they may remember the old log: for what was left
 -- of its TTL or, if it is gone, for `millis`.
-function pages.reset(name, millis, random)
-  local left = call('PTTL', name)
-  key = nil
+function pages.reset(key, millis, random)
+  local left = call('PTTL', key)
+  open_key = nil
   -- Unlike SET, this frees a long log in the background.
-  call('UNLINK', name)
+  call('UNLINK', key)
   local empty = header(4, 4, 0, 0, random % (2 ^ 31 - 1) * 2 + 2, 0, reading)
-  call('SET', name, empty, 'PX', ('%d'):format(left > 0 and left or millis))
+  call('SET', key, empty, 'PX', ('%d'):format(left > 0 and left or millis))
 end
 
 -- The error for a call that failed with `problem`.
-function pages.explain(name, problem)
-  key = nil
-  local value = redis.pcall('MGET', name)[1] or redis.pcall('LINDEX', name, '-1')
+function pages.explain(key, problem)
+  open_key = nil
+  local value = redis.pcall('MGET', key)[1] or redis.pcall('LINDEX', key, '-1')
   local format = type(value) == 'string' and value:match('^sw([3-9])')
   if format then return { err = 'LATER ' .. format } end
   return { err = 'KEY ' .. (type(problem) == 'table' and problem.err or problem) }

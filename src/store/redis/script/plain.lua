@@ -6,7 +6,8 @@ local CHECK, FIRST_STEP = 1, 4
 if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
   local details, last = FIRST_STEP + 5, FIRST_STEP + 4 + args[FIRST_STEP + 4]
   local wanted_keep, wanted_plan, start = args[details], args[details + 1], HEADER_BYTES + 1
-  local find, try, is_done, ttl_text = string.find, redis.pcall, last + 1 == #args, nil
+  local is_only_step = last + 1 == #args
+  local find, try, is_done, ttl_text = string.find, redis.pcall, is_only_step, nil
 
   for index = 1, args[FIRST_STEP + 2] do
     local value, is_plain, fits = values[index], false, true
@@ -16,7 +17,7 @@ if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
       magic, width, time_bytes, plan, extra_bytes, generation, keep, base, checksum = unpack(HEADER, value)
       stop, field = find(value, FREE, start, true), width == 4 and '<I4' or width == 5 and '<I5'
       if field and stop and stop > start and (stop - start) % width == 0 and width == time_bytes
-        and magic == MAGIC and plan == wanted_plan and extra_bytes == 0 and keep == wanted_keep
+        and magic == MAGIC and plan % 256 >= wanted_plan and extra_bytes == 0 and keep == wanted_keep
         and (magic + 2 * width + plan + generation + keep + base) % 65521 == checksum then
         latest = base + unpack(field, value, stop - width)
         is_plain = latest <= reading and reading - base < (width == 4 and 2 ^ 31 or 2 ^ 39)

@@ -47,7 +47,7 @@ function editor.refund(cost, details)
   end
 
   -- Entries of one time are interchangeable, so the units may be spread over several pages.
-  while is_long and cost > 0 and units > 0 and time <= latest do
+  while is_long and cost > 0 and units > 0 and time <= paged_until do
     local number = page_after(time - 1)
     if number and number <= format_1_pages then number = next_in_use(format_1_pages) end
     local at = number and position_of(time, read(number))
@@ -57,10 +57,11 @@ function editor.refund(cost, details)
 
   local value, at = newest.text, cost > 0 and position_of(time, newest)
   local left = at and take(newest, at, cost)
-  if is_long and (at or not rest) then
+  local has_state_changed = rest == nil
+  if is_long and (at or has_state_changed) then
     long.save(at and value:sub(1, at - 1) .. left or value)
   elseif at then
-    call('SETRANGE', name, at - 1, left .. ('\255'):rep(newest.stop - at - #left))
+    call('SETRANGE', key, at - 1, left .. ('\255'):rep(newest.stop - at - #left))
   end
 end
 

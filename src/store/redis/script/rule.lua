@@ -10,7 +10,8 @@ local UINT = { '<I1', '<I2', '<I3', '<I4', '<I5', '<I6', '<I7' }
 local long, define_long
 
 local function edit(key, value, start, stop, paged_until, now)
-  return (long or define_long()).pages(paged_until).editor().open(key, value, start, stop, paged_until, now)
+  local is_long = paged_until ~= nil
+  return (long or define_long()).pages(is_long).editor().open(key, value, start, stop, is_long, now)
 end
 
 local function header(width, time_bytes, plan, extra_bytes, generation, keep, base)
@@ -38,12 +39,14 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
   local latest = stop > start and base + unpack(time_field, value, stop - width) or paged_until or base
   local now = reading > latest and reading or latest
 
+  local wanted_plan = args[details + 1]
   if paged_until and not long.expire(now - keep) then
-    value = edit(key, value, start, stop, true, now).shorten()
+    value = edit(key, value, start, stop, paged_until, now).shorten()
     return apply(key, value, nil, is_refund, cost, details, last)
   elseif is_refund then
     return edit(key, value, start, stop, paged_until, now).refund(cost, details)
-  elseif (keep ~= args[details] or plan ~= args[details + 1] or extra_bytes > 0) and cost then
+  elseif cost and (keep ~= args[details] or extra_bytes > 0
+    or plan ~= wanted_plan and (plan < wanted_plan or plan % 256 < wanted_plan % 256)) then
     local changed = edit(key, value, start, stop, paged_until, now).keep_for(details)
     if changed then return apply(key, changed, paged_until, false, cost, details, last) end
   end
@@ -91,12 +94,12 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
 
   if fits and cost > 0 then
     -- In counter mode, an admission replaces the newest entry if that is in the same slot.
-    local at, entry = shares_slot and stop - width or stop, now - base < 2 ^ (8 * time_bytes - 1)
-    if total then
-      entry = entry and total + cost < 2 ^ (total_bytes < 7 and 8 * total_bytes - 1 or 52)
-        and pack(time_field .. UINT[total_bytes], now - base, total + cost)
-    else
-      entry = entry and cost == 1 and not shares_slot and pack(time_field, now - base)
+    -- There is no `entry` if it needs wider fields than the log has.
+    local at, time_fits, entry = shares_slot and stop - width or stop, now - base < 2 ^ (8 * time_bytes - 1), nil
+    if time_fits and total and total + cost < 2 ^ (total_bytes < 7 and 8 * total_bytes - 1 or 52) then
+      entry = pack(time_field .. UINT[total_bytes], now - base, total + cost)
+    elseif time_fits and not total and cost == 1 and not shares_slot then
+      entry = pack(time_field, now - base)
     end
 
     if entry and (at + width + 6 <= #value or paged_until and at < start + PAGE_ENTRIES * width) then

@@ -4,10 +4,12 @@
 -- mod.rs joins the files of this folder into one script. docs/redis-format.md has the layout of
 -- what it stores. Times are microseconds.
 
-local KEYS, spread = KEYS, unpack -- Lua's own, which turns a table into arguments
+-- `spread` is Lua's own `unpack`, which turns a table into arguments. Here `unpack` reads bytes.
+local KEYS, spread = KEYS, unpack
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
 
--- The time or -1, a random number, the TTL's margin in ms, and then the calls. See request.rs.
+-- The time or -1, a random number, the TTL's margin in ms, and then the steps that request.rs
+-- describes. `unpack` adds one more number at the end, which means nothing here.
 local args = { unpack(('<d'):rep(#ARGV[1] / 8), ARGV[1]) }
 
 -- Every call in a run is judged at this one reading of the clock.

@@ -7,6 +7,8 @@
 local SWEEP_PAGES = 8
 -- History that only a former quota needs is merged into this many parts of `keep`.
 local FORMER_PARTS = 4096
+-- Above any limit, and low enough that a short log of such entries has exact totals.
+local MOST_MERGED = 2 ^ 44
 
 -- Whether no window of the quota tells these two times apart.
 local function is_alike(earlier, later, details, last)
@@ -27,8 +29,10 @@ local function merge(times, costs, later, details, last)
   for index, time in ipairs(times) do
     local previous = merged_times[len]
     later = later - costs[index]
-    if previous and (time <= former_until and later >= exact_units and previous + -previous % part >= time
-      or is_alike(previous, time, details, last)) then
+    local shares_part = previous and time <= former_until and later >= exact_units
+      and previous + -previous % part >= time
+    if previous and merged_costs[len] + costs[index] < MOST_MERGED
+      and (shares_part or is_alike(previous, time, details, last)) then
       merged_times[len], merged_costs[len] = time, merged_costs[len] + costs[index]
     else
       len = len + 1
@@ -87,7 +91,7 @@ local function cut_off(stop)
     for _, number in ipairs(nodes_over(stop - 1)) do set_node(number, refunded_after(number - 1) - lost) end
     sealed, refunded, last_refunded = (sealed - lost) % WRAP, (refunded - lost) % WRAP, stop - 1
   end
-  call('LTRIM', key, '0', place(stop))
+  call('LTRIM', open_key, '0', place(stop))
   next_page, gap_stop, long.work = stop, stop, long.work + (next_page - stop) / 128
 end
 

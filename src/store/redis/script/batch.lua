@@ -2,7 +2,7 @@
 
 local USAGE, REFUND, RESET = 2, 3, 4
 -- About a millisecond. The client sends the calls that are left again, so others get a turn.
-local MOST_WORK = 500
+local MOST_WORK = 300
 
 -- As `apply`, for a key that is not a string (`false`), or that this run may have changed (`nil`).
 local function find_and_apply(key, value, paged_until, is_refund, cost, details, last)
@@ -45,10 +45,11 @@ while step < #args do
       local info = redis.pcall('INFO', 'memory')
       other = type(info) == 'string' and info:match('maxmemory_policy:(%S+)') or ''
     end
+    if not ok then other = (long or define_long()).pages().explain(KEYS[index], other) end
     if other then
       others = others or { '' }
       others[#others + 1] = calls
-      others[#others + 1] = ok and other or (long or define_long()).pages().explain(KEYS[index], other)
+      others[#others + 1] = other
     end
     if kind <= USAGE then
       local len = numbers_len + 2 * (last - details + 1) / 3

@@ -15,7 +15,8 @@ function editor.open(log_key, value, start, stop, has_pages, time)
   local _, width, time_bytes, plan, extra_bytes, base
   _, width, time_bytes, plan, extra_bytes, generation, keep, base = unpack(HEADER, value)
   key, is_long, now = log_key, has_pages, time
-  newest = { text = value, start = start, stop = stop, width = width, time_bytes = time_bytes, base = base }
+  newest = { text = value, start = start, stop = stop, width = width, time_bytes = time_bytes,
+    base = base }
   exact_bits, may_merge = plan % MAY_MERGE, plan >= MAY_MERGE
   shorter_since, shorter_keep, shorter_bits, notes = 0, 0, 0, ''
   if extra_bytes > 0 then
@@ -79,7 +80,8 @@ local function lengthen()
   call('UNLINK', key)
   call('RPUSH', key, '')
   open_key, cache, is_long, is_rest_unpacked, units, sealed, refunded = key, {}, true, true, 0, 0, 0
-  first, next_page, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages = 1, 1, 0, 0, 0, 0, 0, 0
+  first, next_page, expired, last_refunded = 1, 1, 0, 0
+  slack, gap_start, gap_stop, format_1_pages = 0, 0, 0, 0
 end
 
 -- Adds a page, which takes the head's place in the list.
@@ -88,7 +90,8 @@ local function seal(page)
   if units == 0 then oldest, oldest_at = time_at(page, page.start), page.start end
   paged_until, units, sealed, rest = latest_in(page), units + sum, (sealed + sum) % WRAP, nil
   page.mark, page.node = sealed, 0
-  call('RPUSH', key, '')
+  -- Redis packs elements into blocks by their size when pushed, so this has that of a full head.
+  call('RPUSH', key, ('\0'):rep(HEADER_BYTES + page.stop + STATE_BYTES))
   next_page = next_page + 1
   write(next_page - 1, page)
 end

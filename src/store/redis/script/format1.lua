@@ -38,7 +38,8 @@ function editor.read_format_1(number)
   while index < stop do
     local time, following = field(index), index + (index < plain_stop and 1 or 2)
     if time < (times[#times] or 0) or time > paged_until then error('DAMAGED') end
-    times[#times + 1], costs[#costs + 1] = time, (total_before(following) - total_before(index)) % WRAP
+    times[#times + 1] = time
+    costs[#costs + 1] = (total_before(following) - total_before(index)) % WRAP
     index = following
   end
   local page = encode(times, costs, 1, #times, times[1])
@@ -49,7 +50,8 @@ end
 -- Returns what `long.open` does.
 function editor.migrate(last, details)
   local _, skip, count, base, checksum, extra_bytes
-  _, generation, skip, count, oldest, paged_until, keep, base, checksum, extra_bytes = unpack(OLD_HEADER, last)
+  _, generation, skip, count, oldest, paged_until, keep, base, checksum, extra_bytes =
+    unpack(OLD_HEADER, last)
   local costed, total = 0, 0
   shorter_since, shorter_keep = 0, 0
   if extra_bytes == OLD_EXTRA_BYTES then
@@ -59,12 +61,13 @@ function editor.migrate(last, details)
   local stop = plain_stop + 2 * costed
   local full_pages = (stop - #loose / FIELD_BYTES) / PAGE_FIELDS
   local extras = (7 * costed + total + shorter_since + shorter_keep) % 65521
-  if checksum ~= (generation + 3 * skip + 5 * count + paged_until - oldest + base + keep + extras) % 65521
-    or full_pages % 1 > 0 or #loose >= PAGE_FIELDS * FIELD_BYTES then
+  local sum = generation + 3 * skip + 5 * count + paged_until - oldest + base + keep + extras
+  if checksum ~= sum % 65521 or full_pages % 1 > 0 or #loose >= PAGE_FIELDS * FIELD_BYTES then
     error('DAMAGED')
   end
 
-  key, now, notes, may_merge, shorter_bits = open_key, max(reading, paged_until), '', shorter_keep > 0, ALL_EXACT
+  key, now, notes = open_key, max(reading, paged_until), ''
+  may_merge, shorter_bits = shorter_keep > 0, ALL_EXACT
   exact_bits = keep == args[details] and args[details + 1] % MAY_MERGE or ALL_EXACT
   newest = encode({}, {}, 1, 0, base, now)
   if count == 0 then
@@ -83,7 +86,8 @@ function editor.migrate(last, details)
   local plain_total = 0
   if costed > 0 then
     local number, within = floor((plain_stop + 1) / PAGE_FIELDS) + 1, (plain_stop + 1) % PAGE_FIELDS
-    plain_total = unpack(FIELD, number > full_pages and loose or old_page(number), within * FIELD_BYTES + 1)
+    local text = number > full_pages and loose or old_page(number)
+    plain_total = unpack(FIELD, text, within * FIELD_BYTES + 1)
   end
   units = count - costed + (total - plain_total) % WRAP
 

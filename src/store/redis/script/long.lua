@@ -2,10 +2,11 @@
 -- entries, and then the state of the pages. This file has what most calls need of it.
 
 local FRONT, PAGE, PAGE_BYTES = '<I7I7I7I6I6I2I2', '<BBI7I7I7', 23
+local STATE_BYTES, REST_BYTES = 83, 46
 
 -- The open log. Its pages from `first` up to `next_page` are live. Their entries span the times
--- from `oldest` to `paged_until`, and cost `units`. The oldest is at position `oldest_at` of its page,
--- or that is 0 for a page of format 1.
+-- from `oldest` to `paged_until`, and cost `units`. The oldest is at position `oldest_at` of its
+-- page, or that is 0 for a page of format 1.
 local open_key, head, oldest, paged_until, units, first, next_page, oldest_at
 -- The state in packed form, or nil where it has changed: the numbers above, and those of pages.lua.
 local front, rest
@@ -19,13 +20,15 @@ end
 
 -- Returns the head's short log, and the time up to which entries are in pages.
 local function open(key, last, details)
-  local STATE_BYTES, REST_BYTES = 83, 46
   open_key, is_rest_unpacked = key, false
   if last:find('^sw1') then return with_pages().editor().migrate(last, details) end
-  head, front, rest = last:sub(1, -STATE_BYTES - 1), last:sub(-STATE_BYTES, -REST_BYTES - 1), last:sub(-REST_BYTES)
+  head = last:sub(1, -STATE_BYTES - 1)
+  front, rest = last:sub(-STATE_BYTES, -REST_BYTES - 1), last:sub(-REST_BYTES)
   local checksum
   oldest, paged_until, units, first, next_page, oldest_at, checksum = unpack(FRONT, front)
-  if checksum ~= (oldest + paged_until + units + first + next_page + oldest_at) % 65521 then error('DAMAGED') end
+  if checksum ~= (oldest + paged_until + units + first + next_page + oldest_at) % 65521 then
+    error('DAMAGED')
+  end
   return head, paged_until
 end
 
@@ -41,17 +44,22 @@ local function save(value)
   call('LSET', open_key, '-1', head .. front .. rest)
 end
 
+-- The cost of the entries from one position up to another.
+local function units_between(text, from, to, width, total_bytes)
+  if total_bytes == 0 then return (to - from) / width end
+  local field = UINT[total_bytes]
+  return unpack(field, text, to - total_bytes) - unpack(field, text, from - total_bytes)
+end
+
 -- Forgets the entries up to `edge`. Returns whether the pages have any left.
 local function expire(edge)
   if units > 0 and oldest <= edge and oldest_at > 0 then
     local text = call('LINDEX', open_key, ('%d'):format(first - next_page - 1))
     local stop = #text - PAGE_BYTES + 1
     local width, time_bytes, base = unpack(PAGE, text, stop)
-    local at, total = seek(text, oldest_at, stop, width, UINT[time_bytes], edge - base), UINT[width - time_bytes]
+    local at = seek(text, oldest_at, stop, width, UINT[time_bytes], edge - base)
     if at < stop then
-      local before = width - time_bytes
-      units = units - (total and unpack(total, text, at - before) - unpack(total, text, oldest_at - before)
-        or (at - oldest_at) / width)
+      units = units - units_between(text, oldest_at, at, width, width - time_bytes)
       oldest, oldest_at, front = base + unpack(UINT[time_bytes], text, at), at, nil
       if oldest > paged_until or units <= 0 then error('DAMAGED') end
     end
@@ -68,5 +76,6 @@ local function count(edge, used, time)
 end
 
 -- `work` counts what this run has done beyond appending, in steps of about 2 µs.
-long = { open = open, reopen = reopen, save = save, expire = expire, count = count, pages = with_pages, work = 0 }
+long = { open = open, reopen = reopen, save = save, expire = expire, count = count,
+  pages = with_pages, work = 0 }
 

@@ -20,8 +20,9 @@ const SOURCE: &str = concat!(
     include_str!("start.lua"),
     include_str!("value.lua"),
     include_str!("plain.lua"),
+    include_str!("common.lua"),
     include_str!("rule.lua"),
-    // rule.lua says why these files are wrapped in functions.
+    // common.lua says why these files are wrapped in functions.
     "function define_long()\n",
     include_str!("long.lua"),
     "function define_pages()\n",

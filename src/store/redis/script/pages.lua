@@ -40,10 +40,7 @@ end
 
 -- The cost of the entries in `page` from position `at` on.
 local function units_from(page, at)
-  local total_bytes = page.width - page.time_bytes
-  if total_bytes == 0 then return (page.stop - at) / page.width end
-  local field = UINT[total_bytes]
-  return unpack(field, page.text, page.stop - total_bytes) - unpack(field, page.text, at - total_bytes)
+  return units_between(page.text, at, page.stop, page.width, page.width - page.time_bytes)
 end
 
 local function read(number)
@@ -58,7 +55,9 @@ local function read(number)
     page = { text = text, start = width - time_bytes + 1, stop = stop, width = width,
       time_bytes = time_bytes, base = base, mark = mark, node = node }
   end
-  if (page.stop - page.start) % page.width ~= 0 or latest_in(page) > paged_until then error('DAMAGED') end
+  if (page.stop - page.start) % page.width ~= 0 or latest_in(page) > paged_until then
+    error('DAMAGED')
+  end
   cache[number] = page
   return page
 end
@@ -152,14 +151,16 @@ local function advance(edge)
 end
 
 local function rest_checksum()
-  return (sealed + refunded + expired + last_refunded + slack + gap_start + gap_stop + format_1_pages) % 65521
+  return (sealed + refunded + expired + last_refunded + slack + gap_start + gap_stop
+    + format_1_pages) % 65521
 end
 
 pages = { advance = advance }
 
 function pages.unpack_rest()
   local checksum
-  sealed, refunded, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages, checksum = unpack(REST, rest)
+  sealed, refunded, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages, checksum =
+    unpack(REST, rest)
   if checksum ~= rest_checksum() then error('DAMAGED') end
   cache, is_rest_unpacked = {}, true
 end
@@ -171,8 +172,8 @@ function pages.pack_rest()
     call('LTRIM', open_key, place(first - expired + dropped), '-1')
     expired, long.work = expired - dropped, long.work + dropped / 128
   end
-  return pack(REST, sealed, refunded, expired, last_refunded, slack, gap_start, gap_stop, format_1_pages,
-    rest_checksum())
+  return pack(REST, sealed, refunded, expired, last_refunded, slack, gap_start, gap_stop,
+    format_1_pages, rest_checksum())
 end
 
 function pages.count(edge, used, time)
@@ -195,7 +196,8 @@ function pages.time_leaving(page, may_stay)
   local at, field = page.stop - width * (may_stay + 1), UINT[width - time_bytes]
   if field then
     local below = unpack(field, page.text, page.stop - width + time_bytes) - may_stay - 1
-    at = seek(page.text, page.start + time_bytes, page.stop + time_bytes, width, field, below) - time_bytes
+    local first_total, totals_stop = page.start + time_bytes, page.stop + time_bytes
+    at = seek(page.text, first_total, totals_stop, width, field, below) - time_bytes
   end
   return time_at(page, at)
 end

@@ -14,10 +14,12 @@ if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
     local width, generation, base, stop, field, latest
     if value and #value > start then
       local magic, time_bytes, plan, extra_bytes, keep, checksum
-      magic, width, time_bytes, plan, extra_bytes, generation, keep, base, checksum = unpack(HEADER, value)
+      magic, width, time_bytes, plan, extra_bytes, generation, keep, base, checksum =
+        unpack(HEADER, value)
       stop, field = find(value, FREE, start, true), width == 4 and '<I4' or width == 5 and '<I5'
-      if field and stop and stop > start and (stop - start) % width == 0 and width == time_bytes
-        and magic == MAGIC and plan % 256 >= wanted_plan and extra_bytes == 0 and keep == wanted_keep
+      if field and width == time_bytes and extra_bytes == 0
+        and stop and stop > start and (stop - start) % width == 0
+        and magic == MAGIC and plan % 256 >= wanted_plan and keep == wanted_keep
         and (magic + 2 * width + plan + generation + keep + base) % 65521 == checksum then
         latest = base + unpack(field, value, stop - width)
         is_plain = latest <= reading and reading - base < (width == 4 and 2 ^ 31 or 2 ^ 39)
@@ -37,7 +39,8 @@ if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
         end
         used = (stop - first) / width
       end
-      is_plain, fits = is_plain and args[window + 2] == 0 and limit > 0 and used <= limit, fits and used < limit
+      is_plain = is_plain and args[window + 2] == 0 and limit > 0 and used <= limit
+      fits = fits and used < limit
       numbers[numbers_len + 1], numbers[numbers_len + 2] = used, time - edge
       numbers_len = numbers_len + 2
     end
@@ -48,7 +51,8 @@ if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
         ttl_text = ttl_text or ttl(wanted_keep)
         is_plain = try('PEXPIRE', KEYS[index], ttl_text) == 1
       end
-      is_plain = is_plain and try('SETRANGE', KEYS[index], offset_of(stop), pack(field, reading - base)) == #value
+      is_plain = is_plain
+        and try('SETRANGE', KEYS[index], offset_of(stop), pack(field, reading - base)) == #value
     elseif is_plain and index == seed % #KEYS + 1 then
       is_plain = try('PTTL', KEYS[index]) ~= -1
     end

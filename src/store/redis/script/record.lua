@@ -17,7 +17,9 @@ function editor.record(cost, shares_slot, details, last)
   local at = shares_slot and #times or #times + 1
   times[at], costs[at] = now, (costs[at] or 0) + cost
 
-  if is_counter and not is_long then times, costs = merge(times, costs, sum_of(costs), details, last) end
+  if is_counter and not is_long then
+    times, costs = merge(times, costs, sum_of(costs), details, last)
+  end
   local from = 1
   if not is_long and #times > SHORT_LOG then
     lengthen()

@@ -2,41 +2,21 @@
 --
 -- It is one function because calls, and names that functions share, are much of its cost.
 
-local SHORT_LOG, PAGE_ENTRIES = 256, 32
-local UINT = { '<I1', '<I2', '<I3', '<I4', '<I5', '<I6', '<I7' }
-
--- Each run defines its functions anew, which can take longer than its decisions. So the code for
--- long logs and for every change but an append is defined only when a call needs it.
-local long, define_long
-
-local function edit(key, value, start, stop, paged_until, now)
-  local is_long = paged_until ~= nil
-  return (long or define_long()).pages(is_long).editor().open(key, value, start, stop, is_long, now)
-end
-
-local function header(width, time_bytes, plan, extra_bytes, generation, keep, base)
-  local sum = MAGIC + width + time_bytes + plan + extra_bytes + generation + keep + base
-  return pack(HEADER, MAGIC, width, time_bytes, plan, extra_bytes, generation, keep, base, sum % 65521)
-end
-
--- Room for about as many entries again, up to 24.
-local function free_space(width, entries)
-  return ('\255'):rep(width * (entries < 24 and entries or 24) + #FREE)
-end
-
 -- Runs a check, a count (which has no `cost`), or a refund (whose details are a receipt).
 -- `value` is a short log or, if there is a `paged_until`, what a long log has after that time.
 -- `args[details..last]` is a quota: keep, plan, merge_at, and each window's limit, length and slot.
 local function apply(key, value, paged_until, is_refund, cost, details, last)
-  local magic, width, time_bytes, plan, extra_bytes, generation, keep, base, checksum = unpack(HEADER, value)
+  local magic, width, time_bytes, plan, extra_bytes, generation, keep, base, checksum =
+    unpack(HEADER, value)
   local total_bytes, time_field, args = width - time_bytes, UINT[time_bytes], args
   local start = HEADER_BYTES + extra_bytes + total_bytes + 1
   local stop = value:find(FREE, start, true) or #value + 1
-  if (magic + width + time_bytes + plan + extra_bytes + generation + keep + base) % 65521 ~= checksum
-    or magic ~= MAGIC or (stop - start) % width ~= 0 then
+  local sum = magic + width + time_bytes + plan + extra_bytes + generation + keep + base
+  if magic ~= MAGIC or sum % 65521 ~= checksum or (stop - start) % width ~= 0 then
     error('DAMAGED')
   end
-  local latest = stop > start and base + unpack(time_field, value, stop - width) or paged_until or base
+  local latest = stop > start and base + unpack(time_field, value, stop - width)
+    or paged_until or base
   local now = reading > latest and reading or latest
 
   local wanted_plan = args[details + 1]
@@ -72,7 +52,8 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
         first = seek(value, start + width, stop - width, width, time_field, edge - base)
         time = base + unpack(time_field, value, first)
       end
-      used = total and total - unpack(UINT[total_bytes], value, first - total_bytes) or (stop - first) / width
+      used = total and total - unpack(UINT[total_bytes], value, first - total_bytes)
+        or (stop - first) / width
     end
     if paged_until and edge < paged_until then used, time = long.count(edge, used, time) end
 
@@ -83,7 +64,8 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
       if cost > limit then
         time = now
       elseif used + cost > limit + 1 then
-        local newest = { text = value, start = start, stop = stop, width = width, time_bytes = time_bytes, base = base }
+        local newest = { text = value, start = start, stop = stop, width = width,
+          time_bytes = time_bytes, base = base }
         time = (long or define_long()).pages(paged_until).time_leaving(newest, limit - cost)
       end
     end
@@ -94,15 +76,17 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
 
   if fits and cost > 0 then
     -- In counter mode, an admission replaces the newest entry if that is in the same slot.
+    local at = shares_slot and stop - width or stop
     -- There is no `entry` if it needs wider fields than the log has.
-    local at, time_fits, entry = shares_slot and stop - width or stop, now - base < 2 ^ (8 * time_bytes - 1), nil
-    if time_fits and total and total + cost < 2 ^ (total_bytes < 7 and 8 * total_bytes - 1 or 52) then
+    local time_fits, entry = now - base < 2 ^ (8 * time_bytes - 1), nil
+    if time_fits and total and total + cost < 2 ^ (8 * total_bytes - 1) and total < 2 ^ 52 then
       entry = pack(time_field .. UINT[total_bytes], now - base, total + cost)
     elseif time_fits and not total and cost == 1 and not shares_slot then
       entry = pack(time_field, now - base)
     end
 
-    if entry and (at + width + 6 <= #value or paged_until and at < start + PAGE_ENTRIES * width) then
+    local has_room = at + width + 6 <= #value or paged_until and at < start + PAGE_ENTRIES * width
+    if entry and has_room then
       -- The TTL goes first: scripts don't roll back, and an entry must not outlast its key.
       if latest < ttl_holds_from then call('PEXPIRE', key, ttl(now + keep - reading)) end
       if paged_until then
@@ -114,8 +98,9 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
       local first = seek(value, start, at, width, time_field, now - keep - base)
       local held, merge_at = (at - first) / width + 1, args[details + 2]
       if entry and not paged_until and held <= SHORT_LOG and held < merge_at then
-        local head, live = value:sub(1, start - total_bytes - 1), value:sub(first - total_bytes, at - 1)
-        call('SET', key, head .. live .. entry .. free_space(width, held), 'PX', ttl(now + keep - reading))
+        value = value:sub(1, start - total_bytes - 1) .. value:sub(first - total_bytes, at - 1)
+          .. entry .. free_space(width, held)
+        call('SET', key, value, 'PX', ttl(now + keep - reading))
       else
         edit(key, value, start, stop, paged_until, now).record(cost, shares_slot, details, last)
       end

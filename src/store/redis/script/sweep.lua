@@ -76,9 +76,8 @@ local function move_pages(details, last)
     later = later - units_from(page, page.start)
     -- Nodes stay where they are, so the mark makes up for them.
     page.mark, page.node = (sealed - refunded_after(gap_start) - later) % WRAP, old.node
-    if page.mark ~= old.mark or page.base ~= old.base or page.text ~= old.text:sub(1, old.stop - 1) then
-      write(gap_start, page)
-    end
+    local has_same_entries = page.base == old.base and page.text == old.text:sub(1, old.stop - 1)
+    if not has_same_entries or page.mark ~= old.mark then write(gap_start, page) end
     gap_start = gap_start + 1
   end
   gap_stop = stop
@@ -88,7 +87,9 @@ end
 local function cut_off(stop)
   if last_refunded >= stop then
     local lost = refunded_after(stop - 1)
-    for _, number in ipairs(nodes_over(stop - 1)) do set_node(number, refunded_after(number - 1) - lost) end
+    for _, number in ipairs(nodes_over(stop - 1)) do
+      set_node(number, refunded_after(number - 1) - lost)
+    end
     sealed, refunded, last_refunded = (sealed - lost) % WRAP, (refunded - lost) % WRAP, stop - 1
   end
   call('LTRIM', open_key, '0', place(stop))

@@ -1,0 +1,25 @@
+-- What the rule shares with the code for long logs and for rewriting.
+
+local SHORT_LOG, PAGE_ENTRIES = 256, 32
+local UINT = { '<I1', '<I2', '<I3', '<I4', '<I5', '<I6', '<I7' }
+
+-- Each run defines its functions anew, which can take longer than its decisions. So the code for
+-- long logs and for every change but an append is defined only when a call needs it.
+local long, define_long
+
+local function edit(key, value, start, stop, paged_until, now)
+  local is_long = paged_until ~= nil
+  return (long or define_long()).pages(is_long).editor().open(key, value, start, stop, is_long, now)
+end
+
+local function header(width, time_bytes, plan, extra_bytes, generation, keep, base)
+  local sum = MAGIC + width + time_bytes + plan + extra_bytes + generation + keep + base
+  return pack(HEADER, MAGIC, width, time_bytes, plan, extra_bytes, generation, keep, base,
+    sum % 65521)
+end
+
+-- Room for about as many entries again, up to 24.
+local function free_space(width, entries)
+  return ('\255'):rep(width * (entries < 24 and entries or 24) + #FREE)
+end
+

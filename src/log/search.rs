@@ -31,8 +31,12 @@ pub(super) fn search(start: usize, end: usize, reached: impl Fn(usize) -> bool) 
 #[inline(always)]
 pub(super) fn first_from(time: Nanos, len: usize, time_at: impl Fn(usize) -> Nanos) -> usize {
     // A steady key's log loses one entry between calls, or none, or two.
-    let near = (0..NEAR).find(|&index| index == len || time_at(index) >= time);
-    near.unwrap_or_else(|| search_further(time, len, time_at))
+    for index in 0..NEAR {
+        if index == len || time_at(index) >= time {
+            return index;
+        }
+    }
+    search_further(time, len, time_at)
 }
 
 /// Among many times, searches outward from where `time` would be if they were evenly spaced.

@@ -1,9 +1,10 @@
 //! `soak memory|redis [minutes]`: steady load with key churn, on the real clock.
 //!
-//! It fails if a window ever holds more than its limit, or if memory does not stay flat.
+//! It fails if a window ever holds more than its limit, if a long log's count is ever wrong, or if
+//! memory does not stay flat.
 
 use std::alloc::System;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -47,7 +48,8 @@ impl Audit {
 struct Audited {
     store: Arc<dyn Store>,
     receipt_time: fn(u64) -> Duration,
-    audit: Arc<Mutex<Audit>>,
+    /// Is given the log, the time and the cost of each admission.
+    audit: Arc<dyn Fn(u128, Duration, u64) + Send + Sync>,
 }
 
 impl Store for Audited {
@@ -57,7 +59,7 @@ impl Store for Audited {
         Reply::later(async move {
             let (decision, receipt) = reply.await?;
             if decision.is_allowed() {
-                audit.lock().unwrap().admitted(id, time(receipt.0[0]), cost);
+                audit(id, time(receipt.0[0]), cost);
             }
             Ok((decision, receipt))
         })
@@ -90,6 +92,37 @@ async fn call(hot: Limiter, churn: Limiter, calls: Arc<AtomicU64>) {
     }
 }
 
+/// Keeps thousands of entries in one log, refunds half of them at random, and checks every count.
+async fn call_long_log(store: Arc<dyn Store>, receipt_time: fn(u64) -> Duration) {
+    const LONG_LIMIT: u64 = 1_000_000;
+    const LONG_WINDOW: Duration = Duration::from_secs(10);
+    let latest = Arc::new(Mutex::new(Duration::ZERO));
+    let seen = latest.clone();
+    let audit = Arc::new(move |_, time, _| *seen.lock().unwrap() = time);
+    let quota = Quota::new(LONG_LIMIT, LONG_WINDOW);
+    let limiter = Limiter::with_store("long", quota, Audited { store, receipt_time, audit });
+
+    let (mut entries, mut used) = (VecDeque::new(), 0);
+    let mut ticks = tokio::time::interval(Duration::from_millis(1));
+    loop {
+        ticks.tick().await;
+        let cost = fastrand::u64(1..=3);
+        let charge = limiter.charge(0, cost).await.unwrap();
+        let (now, remaining) = (*latest.lock().unwrap(), charge.decision().remaining());
+        entries.push_back((now, cost, charge));
+        used += cost;
+        while now - entries[0].0 >= LONG_WINDOW {
+            used -= entries.pop_front().unwrap().1;
+        }
+        assert_eq!(remaining, LONG_LIMIT - used);
+        if fastrand::bool() {
+            let (_, cost, charge) = entries.remove(fastrand::usize(..entries.len())).unwrap();
+            charge.refund().await.unwrap();
+            used -= cost;
+        }
+    }
+}
+
 #[tokio::main]
 async fn main() {
     let redis = match std::env::args().nth(1).as_deref() {
@@ -108,10 +141,17 @@ async fn main() {
     let (audit, calls) = (Arc::<Mutex<Audit>>::default(), Arc::<AtomicU64>::default());
     let quota = Quota::new(LIMIT, WINDOW);
     let churn = Limiter::with_store("churn", quota, store.clone());
-    let hot =
-        Limiter::with_store("hot", quota, Audited { store, receipt_time, audit: audit.clone() });
+    let hot_audit = audit.clone();
+    let recount =
+        Arc::new(move |log, time, cost| hot_audit.lock().unwrap().admitted(log, time, cost));
+    let hot = Limiter::with_store(
+        "hot",
+        quota,
+        Audited { store: store.clone(), receipt_time, audit: recount },
+    );
     let callers: Vec<_> = (0..CALLERS)
         .map(|_| tokio::spawn(call(hot.clone(), churn.clone(), calls.clone())))
+        .chain([tokio::spawn(call_long_log(store, receipt_time))])
         .collect();
 
     table(&["Minute", "Decisions", "Peak heap, MB", "Peak Redis memory, MB", "Fullest window"]);

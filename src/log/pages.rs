@@ -21,8 +21,8 @@ pub(super) struct Pages {
     pages: VecDeque<Page>,
     /// The first live page. Those before it wait to be used again, or to be freed by a clean-up.
     first: usize,
-    /// For each page, the running total of costs at its end. A refund lowers the later ones, which
-    /// takes a microsecond for each two million entries.
+    /// For each page, the running total of costs at its end. A refund lowers the later ones. They
+    /// are few and side by side, so a tree would gain nothing below millions of entries.
     marks: VecDeque<u64>,
     /// The last of the marks.
     total: u64,

@@ -20,6 +20,8 @@ trait Log: Sized {
     const NAME: &str;
     /// How many entries make a huge log.
     const HUGE: u64;
+    /// For how long a key runs under a new plan.
+    const HOURS: u64;
 
     fn new(quota: Quota) -> Self;
     fn parts(&self) -> (&Limiter, &Clock);
@@ -53,6 +55,7 @@ impl Log for InMemory {
     const NAME: &str = "memory";
     /// More than the default cap holds.
     const HUGE: u64 = 80_000_000;
+    const HOURS: u64 = 23;
 
     fn new(quota: Quota) -> Self {
         let clock = Clock::default();
@@ -104,6 +107,7 @@ struct OnRedis {
 impl Log for OnRedis {
     const NAME: &str = "Redis";
     const HUGE: u64 = 10_000_000;
+    const HOURS: u64 = 3;
 
     fn new(quota: Quota) -> Self {
         let (redis, clock) = (Redis::start(), Clock::default());
@@ -179,7 +183,7 @@ fn refunds<L: Log>() {
     }
 }
 
-/// `work` returns the log's size at its largest.
+/// `work` returns the log's size.
 fn slowest<L: Log>(name: &str, text: &str, work: impl FnOnce(&mut L) -> usize) {
     let name = format!("{}: {name}", L::NAME);
     if wanted(&format!("slowest {name}")) {
@@ -219,10 +223,11 @@ fn slowest_calls<L: Log>() {
             log.bytes()
         });
     }
-    slowest("one check under `1000/day`, then `1000/s` for 3 hours", "1000/day", |log: &mut L| {
+    let name = format!("one check under `1000/day`, then `1000/s` for {} hours", L::HOURS);
+    slowest(&name, "1000/day", |log: &mut L| {
         log.admit(1, 1, MILLISECOND);
         log.parts().0.set_quota(quota("1000/s"));
-        (0..3 * 36_000).for_each(|_| drop(log.admit(100, 1, MILLISECOND)));
+        (0..L::HOURS * 36_000).for_each(|_| drop(log.admit(100, 1, MILLISECOND)));
         log.bytes()
     });
     let text = "100/s; 1000000/day @ 1s";

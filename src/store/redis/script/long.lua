@@ -12,6 +12,7 @@ local open_key, head, oldest, paged_until, units, first, next_page, oldest_at
 local front, rest
 local pages, define_pages, is_rest_unpacked
 
+-- The functions of pages.lua. They can work on the open log if it `is_long`.
 local function with_pages(is_long)
   pages = pages or define_pages()
   if is_long and not is_rest_unpacked then pages.unpack_rest() end

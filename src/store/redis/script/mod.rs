@@ -27,6 +27,7 @@ const SOURCE: &str = concat!(
     include_str!("long.lua"),
     "function define_pages()\n",
     include_str!("pages.lua"),
+    include_str!("reset.lua"),
     "function define_editor()\n",
     include_str!("entries.lua"),
     include_str!("edit.lua"),

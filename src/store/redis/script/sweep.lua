@@ -1,4 +1,4 @@
--- Keeps a log as small as its quotas allow, as src/log/merge.rs does.
+-- Keeps a log as small as its quotas allow, as src/log does.
 --
 -- A sweep goes through the pages from the oldest, a few each time that one is sealed. It merges
 -- their entries, closes the holes that refunds have left, and writes them back further forward.

@@ -9,7 +9,8 @@ pub(super) struct Ring {
     /// Where the second item is in `rest`.
     head: u16,
     len: u16,
-    /// For the owner's use. It is here because beside the ring it would take a word.
+    /// Whether the page that owns this keeps a total beside each time. In the page, the flag would
+    /// take a word of its own.
     pub(super) is_paired: bool,
 }
 

@@ -4,6 +4,7 @@ use crate::quota::Nanos;
 
 /// Up to this length, searching from the front is quicker than working out where to start.
 const SHORT: usize = 32;
+/// A steady key's log loses one entry between calls, or none, or two.
 const NEAR: usize = 3;
 
 /// The first index in `start..end` where `reached` holds, or `end`. Once true, it must stay true.
@@ -30,7 +31,6 @@ pub(super) fn search(start: usize, end: usize, reached: impl Fn(usize) -> bool) 
 /// The first of `len` rising times that is at or after `time`, or `len`.
 #[inline(always)]
 pub(super) fn first_from(time: Nanos, len: usize, time_at: impl Fn(usize) -> Nanos) -> usize {
-    // A steady key's log loses one entry between calls, or none, or two.
     for index in 0..NEAR {
         if index == len || time_at(index) >= time {
             return index;

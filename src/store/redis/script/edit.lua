@@ -73,15 +73,19 @@ function editor.shorten()
   return save(times, costs, 1)
 end
 
--- Makes the log a long one with no pages yet.
+local function open_with_no_pages()
+  open_key, cache, is_long, is_rest_unpacked, rest = key, {}, true, true, nil
+  units, sealed, refunded, first, next_page, expired, last_refunded = 0, 0, 0, 1, 1, 0, 0
+  slack, gap_start, gap_stop, format_1_pages = 0, 0, 0, 0
+end
+
+-- Makes the log a long one.
 local function lengthen()
   -- Scripts don't roll back, so a user who may not set a TTL must fail before the string goes.
   call('PEXPIRE', key, ttl(now + keep - reading))
   call('UNLINK', key)
   call('RPUSH', key, '')
-  open_key, cache, is_long, is_rest_unpacked, units, sealed, refunded = key, {}, true, true, 0, 0, 0
-  first, next_page, expired, last_refunded = 1, 1, 0, 0
-  slack, gap_start, gap_stop, format_1_pages = 0, 0, 0, 0
+  open_with_no_pages()
 end
 
 -- Adds a page, which takes the head's place in the list.

@@ -55,7 +55,7 @@ end
 local function write(number, page)
   local text = page.text:sub(1, page.stop - 1)
     .. pack(PAGE, page.width, page.time_bytes, page.base, page.mark, page.node)
-  if text ~= page.text then call('LSET', open_key, place(number), text) end
+  call('LSET', open_key, place(number), text)
   page.text, cache[number] = text, page
 end
 

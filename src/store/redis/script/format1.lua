@@ -77,11 +77,10 @@ function editor.migrate(last, details)
     return empty
   end
 
-  -- Format 1 gave any log an even generation, which would now pass for a reset's.
+  -- Format 1 could give any log an even generation, which would now pass for a reset's.
   generation = generation + 1 - generation % 2
-  first, next_page, expired, last_refunded, format_1_pages = 1, full_pages + 1, 0, 0, full_pages + 1
-  sealed, refunded, slack, gap_start, gap_stop, rest = total, 0, 0, 0, 0, nil
-  cache, is_rest_unpacked, oldest_at = {}, true, 0
+  open_with_no_pages()
+  next_page, format_1_pages, sealed, oldest_at = full_pages + 1, full_pages + 1, total, 0
   loose = loose .. pack('>I7I7', 0, total)
   local plain_total = 0
   if costed > 0 then
@@ -100,7 +99,7 @@ function editor.migrate(last, details)
     call('RPUSH', open_key, last)
     next_page = 2
   end
-  format_1_pages, is_long = next_page - 1, true
+  format_1_pages = next_page - 1
   call('LSET', open_key, '-2', final)
   local value = header_for(newest)
   long.save(value)

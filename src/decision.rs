@@ -39,7 +39,11 @@ pub struct Decision {
 const NEVER_FITS: u64 = 1 << Quota::MAX_WINDOWS;
 const STORE_DOWN: u64 = NEVER_FITS << 1;
 const STORE_BUSY: u64 = NEVER_FITS << 2;
+const BANNED: u64 = NEVER_FITS << 3;
 const LOCAL: u64 = STORE_DOWN | STORE_BUSY;
+
+/// Nobody knows when a slot in flight will be free.
+const IN_FLIGHT_WAIT: Nanos = 1_000_000_000;
 
 /// What a store found in one window, before it charged the request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +56,10 @@ pub struct Tally {
 }
 
 impl Decision {
+    /// For a request that no limit applies to.
+    pub(crate) const UNLIMITED: Self =
+        Self { limit: 0, window: 0, remaining: u64::MAX, wait: 0, flags: 0 };
+
     /// For stores: the decision that follows from one tally for each of [`Quota::windows`].
     ///
     /// A window without a tally counts as full.
@@ -62,7 +70,7 @@ impl Decision {
         tallies: impl IntoIterator<Item = Tally>,
     ) -> Self {
         let mut tallies = tallies.into_iter();
-        let mut decision = Self { limit: 0, window: 0, remaining: u64::MAX, wait: 0, flags: 0 };
+        let mut decision = Self::UNLIMITED;
         for (index, window) in quota.windows().iter().enumerate() {
             let full = Tally { used: u64::MAX, wait_nanos: window.length };
             let Tally { used, wait_nanos: wait } = tallies.next().unwrap_or(full);
@@ -86,10 +94,65 @@ impl Decision {
         if decision.is_allowed() {
             decision.remaining -= cost;
         }
+        if quota.is_in_flight() {
+            decision.window = 0;
+            decision.wait = if decision.retry_after().is_some() { IN_FLIGHT_WAIT } else { 0 };
+        }
         decision
     }
 
+    /// For stores: this decision for a key whose ban has `left` to run. Zero changes nothing.
+    #[inline]
+    #[must_use]
+    pub fn with_ban(self, left: Duration) -> Self {
+        let left = left.as_nanos().try_into().unwrap_or(Nanos::MAX);
+        if left == 0 {
+            return self;
+        }
+        let wait = match self.retry_after() {
+            _ if self.never_fits() => 0,
+            Some(_) if self.window > 0 => self.wait.max(left),
+            _ => left,
+        };
+        Self { remaining: 0, wait, flags: self.flags | BANNED, ..self }
+    }
+
+    /// A refusal by the quota's window at `index`, whose room goes to those who wait for it.
+    pub(crate) fn behind_others(self, quota: &Quota, index: usize, wait: Nanos) -> Self {
+        let window = &quota.windows()[index];
+        let (length, wait) = match self.window {
+            0 if !self.is_banned() => (0, IN_FLIGHT_WAIT),
+            0 => (0, wait),
+            _ => (window.length, wait),
+        };
+        let flags = self.flags | 1 << index;
+        Self { limit: window.limit, window: length, remaining: 0, wait, flags }
+    }
+
+    /// This decision for a `cost` that fitted, but was not charged or has been taken back.
+    pub(crate) fn uncharged(self, cost: u64) -> Self {
+        let unspent = if self.is_allowed() { cost } else { 0 };
+        Self { remaining: self.remaining.saturating_add(unspent), ..self }
+    }
+
+    pub(crate) fn most_important_of<'a>(
+        limiter: &str,
+        named: impl Iterator<Item = (&'a str, Self)>,
+    ) -> Option<Self> {
+        let own = named.filter(|(name, _)| *name == limiter.trim());
+        own.map(|(_, decision)| decision).max_by_key(Self::importance)
+    }
+
+    /// Sorts the decisions of a group so that the one that matters is the greatest.
+    #[inline]
+    pub(crate) fn importance(&self) -> impl Ord + use<> {
+        let lack_of_room = if self.is_allowed() { u64::MAX - self.remaining } else { 0 };
+        (!self.is_allowed(), self.never_fits(), lack_of_room, self.wait)
+    }
+
     /// Whether the request was admitted, and so charged.
+    ///
+    /// For one limit of a group, whether that limit had room. The request is charged only if all had.
     #[inline]
     pub fn is_allowed(&self) -> bool {
         self.flags & !LOCAL == 0
@@ -107,12 +170,27 @@ impl Decision {
         (!self.is_allowed() && !self.never_fits()).then(|| Duration::from_nanos(self.wait))
     }
 
+    /// How long until room returns to the window that this decision describes: until its oldest
+    /// entry expires or, after a refusal, until the request fits. The headers give the same time.
+    ///
+    /// It is zero if the request can never fit, and for an admission in flight.
+    #[inline]
+    pub fn reset_after(&self) -> Duration {
+        Duration::from_nanos(self.wait)
+    }
+
+    /// Whether the key is under a [ban](Quota::ban), which this refusal may have started.
+    #[inline]
+    pub fn is_banned(&self) -> bool {
+        self.flags & BANNED != 0
+    }
+
     /// The limit of the window that this decision describes.
     pub fn limit(&self) -> u64 {
         self.limit
     }
 
-    /// The length of the window that this decision describes.
+    /// The length of the window that this decision describes. It is zero for a quota in flight.
     pub fn window(&self) -> Duration {
         Duration::from_nanos(self.window)
     }
@@ -142,6 +220,11 @@ impl Decision {
         self.flags & NEVER_FITS != 0
     }
 
+    /// Whether anything is known of when room returns.
+    pub(crate) fn has_reset(&self) -> bool {
+        !self.never_fits() && self.wait > 0
+    }
+
     /// Whether the quota's window at `index` refused.
     pub(crate) fn violates(&self, index: usize) -> bool {
         self.flags & 1 << index != 0
@@ -154,60 +237,11 @@ impl fmt::Debug for Decision {
             .field("is_allowed", &self.is_allowed())
             .field("remaining", &self.remaining)
             .field("retry_after", &self.retry_after())
+            .field("reset_after", &self.reset_after())
+            .field("is_banned", &self.is_banned())
             .field("limit", &self.limit)
             .field("window", &self.window())
             .field("is_local", &self.is_local())
             .finish()
-    }
-}
-
-/// What a key has used, from [`Limiter::usage`](crate::Limiter::usage).
-///
-/// ```
-/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
-/// # async fn main() -> Result<(), tower_sliding_window::Error> {
-/// use std::time::Duration;
-/// use tower_sliding_window::{Limiter, Quota};
-///
-/// let limiter = Limiter::new(Quota::per_second(10).and(Quota::per_day(1_000)));
-/// limiter.check_n("user-7", 4).await?;
-/// tokio::time::sleep(Duration::from_secs(5)).await;
-///
-/// let usage = limiter.usage("user-7").await?;
-/// assert_eq!((usage.used(), usage.remaining()), (4, 10));
-/// assert_eq!(usage.used_in(Duration::from_secs(1)), Some(0));
-/// # Ok(()) }
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Usage {
-    quota: Quota,
-    used: [u64; Quota::MAX_WINDOWS],
-}
-
-impl Usage {
-    /// For stores: the usage that follows from a count for each of [`Quota::windows`].
-    pub fn from_counts(quota: &Quota, counts: impl IntoIterator<Item = u64>) -> Self {
-        let mut used = [0; Quota::MAX_WINDOWS];
-        for (used, count) in used.iter_mut().zip(counts).take(quota.windows().len()) {
-            *used = count;
-        }
-        Self { quota: *quota, used }
-    }
-
-    /// The units that count in the longest window.
-    pub fn used(&self) -> u64 {
-        self.used[self.quota.windows().len() - 1]
-    }
-
-    /// The units that count in the quota's window of this length, if it has one.
-    pub fn used_in(&self, window: Duration) -> Option<u64> {
-        let index = self.quota.windows().iter().position(|held| held.length() == window)?;
-        Some(self.used[index])
-    }
-
-    /// The units that could be admitted now.
-    pub fn remaining(&self) -> u64 {
-        let windows = self.quota.windows().iter().zip(self.used);
-        windows.map(|(window, used)| window.limit.saturating_sub(used)).min().unwrap_or(0)
     }
 }

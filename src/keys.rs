@@ -45,6 +45,8 @@ enum Kind {
 
 const VALUE_BYTES: usize = 15;
 const VALUE_BITS: u32 = 120;
+/// No kind has this bit.
+const IN_FLIGHT: u128 = 1 << 127;
 
 impl Key {
     /// Providers commonly hand a /56 to one customer, who can then use any address in it.
@@ -98,6 +100,12 @@ impl Key {
         } else {
             Self::join(Kind::Fallback, [place.into(), self])
         }
+    }
+
+    /// Names the log of this key's slots in flight, which is not that of its windows.
+    #[inline]
+    pub(crate) fn in_flight(self) -> Self {
+        Self(self.0 | IN_FLIGHT)
     }
 }
 

@@ -44,6 +44,7 @@
 
 mod decision;
 mod error;
+mod few;
 mod keys;
 mod layer;
 mod limiter;
@@ -51,18 +52,23 @@ mod log;
 mod quota;
 pub mod store;
 mod telemetry;
+mod usage;
 
-pub use decision::{Decision, Usage};
+pub use decision::Decision;
 pub use error::{Error, ErrorKind};
 pub use keys::Key;
 pub use layer::key::{self, KeyExtractor};
-pub use layer::{Headers, Limit, ResponseBody, ResponseFuture, SlidingWindow, SlidingWindowLayer};
-pub use limiter::{Charge, Limiter};
+pub use layer::{
+    Decisions, Headers, Limit, Meter, ResponseBody, ResponseFuture, SlidingWindow,
+    SlidingWindowLayer,
+};
+pub use limiter::{Ask, Charge, Limiter};
 pub use quota::Quota;
 pub use store::Store;
 pub use store::memory::MemoryStore;
 #[cfg(feature = "redis")]
 pub use store::redis::{Credentials, OnFailure, RedisStore};
+pub use usage::{Usage, WindowUsage};
 
 /// Makes each Rust snippet of the manual a doctest.
 #[cfg(doctest)]

@@ -43,7 +43,7 @@ impl Default for Throttle {
     }
 }
 
-/// Reports the refunds that could not be applied.
+/// Reports the refunds, settlements and bans that could not be applied.
 #[derive(Debug, Default)]
 pub(crate) struct LostRefunds(Throttle);
 
@@ -51,7 +51,7 @@ impl LostRefunds {
     pub(crate) fn report(&self, cause: impl std::fmt::Display) {
         refund_lost();
         if let Some(refunds) = self.0.count(1) {
-            tracing::warn!(refunds, "a refund was lost, so its request may stay charged: {cause}");
+            tracing::warn!(refunds, "a refund was lost, or a settlement or a ban: {cause}");
         }
     }
 }

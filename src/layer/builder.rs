@@ -1,10 +1,12 @@
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Response, request, response};
 use tower_layer::Layer;
 
+use super::member::Member;
 use super::policy::Policy;
 use super::rules::routes::Pattern;
 use super::{Headers, SlidingWindow};
@@ -72,7 +74,8 @@ impl SlidingWindowLayer {
     /// [`set_quota`](Limiter::set_quota).
     pub fn new(limit: impl Into<Limit>, extractor: impl KeyExtractor) -> Self {
         let limiter = limit.into().limiter_or(Limiter::new);
-        Self { policy: Arc::new(Policy::new(limiter, Arc::new(extractor))) }
+        let members = vec![Member::new(limiter, Arc::new(extractor))];
+        Self { policy: Arc::new(Policy { members }) }
     }
 
     /// Limits only the [routes](Self::route) that it is given, and passes the rest.
@@ -89,7 +92,30 @@ impl SlidingWindowLayer {
     pub fn for_routes(name: &str, store: impl Store, extractor: impl KeyExtractor) -> Self {
         // This limiter is never asked. It lends its name and its store to the routes.
         let parent = Limiter::with_store(name, Quota::per_second(0), store);
-        Self::new(parent, extractor).with(|policy| policy.routes_only = true)
+        Self::new(parent, extractor).with(|member| member.routes_only = true)
+    }
+
+    /// Joins two layers into one, which charges a request to all of their limits or to none.
+    ///
+    /// Each keeps its own key, routes, hooks and other settings. A setting that is made afterwards
+    /// applies to all. Up to [`Limiter::MAX_GROUP`] limits can apply to one request; with more, it
+    /// gets a 500. [`Limiter::charge_all`] says how they are charged.
+    ///
+    /// A handler finds the first limit's [`Key`](crate::Key), the [`Decision`] that matters, and
+    /// all the [`Decisions`](crate::Decisions).
+    ///
+    /// ```
+    /// use tower_sliding_window::{Limiter, MemoryStore, Quota, SlidingWindowLayer, key};
+    ///
+    /// let store = MemoryStore::new();
+    /// let per_key = Limiter::with_store("key", Quota::per_minute(60), store.clone());
+    /// let overall = Limiter::with_store("overall", Quota::per_minute(1_000), store);
+    /// let layer = SlidingWindowLayer::new(per_key, key::Header::new("x-api-key"))
+    ///     .and(SlidingWindowLayer::new(overall, key::Global));
+    /// ```
+    pub fn and(mut self, other: Self) -> Self {
+        Arc::make_mut(&mut self.policy).members.extend(Arc::unwrap_or_clone(other.policy).members);
+        self
     }
 
     /// Gives the requests that match `pattern` their own limit, in place of the layer's quota and
@@ -114,13 +140,19 @@ impl SlidingWindowLayer {
     ///
     /// # Errors
     ///
-    /// If the pattern is malformed, or clashes with an earlier one.
+    /// If the pattern is malformed or clashes with an earlier one, or this comes after
+    /// [`and`](Self::and).
     pub fn try_route(mut self, pattern: &str, limit: impl Into<Limit>) -> Result<Self, Error> {
         let pattern = Pattern::parse(pattern)?;
-        let policy = Arc::make_mut(&mut self.policy);
+        let [member] = &mut Arc::make_mut(&mut self.policy).members[..] else {
+            return Err(Error::config(format!(
+                "the route `{}` could belong to any of the joined layers; add it before `and`",
+                pattern.as_str(),
+            )));
+        };
         let limiter =
-            limit.into().limiter_or(|quota| policy.limiter.child(pattern.as_str(), quota));
-        policy.routes.add(pattern, limiter)?;
+            limit.into().limiter_or(|quota| member.limiter.child(pattern.as_str(), quota));
+        member.routes.add(pattern, limiter)?;
         Ok(self)
     }
 
@@ -131,25 +163,64 @@ impl SlidingWindowLayer {
         self,
         quota: impl Fn(&request::Parts) -> Option<Quota> + Send + Sync + 'static,
     ) -> Self {
-        self.with(|policy| policy.quota_fn = Some(Arc::new(quota)))
+        let quota = Arc::new(quota);
+        self.with(|member| member.quota_fn = Some(quota.clone()))
     }
 
     /// Picks each request's cost, in place of 1.
     pub fn cost_fn(self, cost: impl Fn(&request::Parts) -> u64 + Send + Sync + 'static) -> Self {
-        self.with(|policy| policy.cost_fn = Some(Arc::new(cost)))
+        let cost = Arc::new(cost);
+        self.with(|member| {
+            member.cost_fn = Some(cost.clone());
+            member.is_metered = false;
+        })
+    }
+
+    /// Picks each request's estimated cost, in place of [`cost_fn`](Self::cost_fn). The handler
+    /// reports the true one to its [`Meter`](crate::Meter).
+    pub fn estimate_fn(
+        self,
+        estimate: impl Fn(&request::Parts) -> u64 + Send + Sync + 'static,
+    ) -> Self {
+        self.cost_fn(estimate).with(|member| member.is_metered = true)
+    }
+
+    /// Holds a request whose turn comes within `max_wait`, counting those ahead of it. Any other is
+    /// refused at once, with its wait. It needs a Tokio runtime with timers.
+    ///
+    /// A client that leaves is not charged. A request that waits for a slot in flight is held until
+    /// one is free or the time is up. A limiter holds up to 65,536 requests, and 16,384 for one key.
+    ///
+    /// Over a client, this paces outgoing calls:
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use axum::body::Body;
+    /// use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+    /// use tower::Layer;
+    /// use tower_sliding_window::{Quota, SlidingWindowLayer, key};
+    ///
+    /// let paced = SlidingWindowLayer::new(Quota::per_second(10), key::Global)
+    ///     .max_wait(Duration::from_secs(30))
+    ///     .layer(Client::builder(TokioExecutor::new()).build_http::<Body>());
+    /// ```
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        self.with(|member| member.max_wait = max_wait.min(Quota::MAX_WINDOW))
     }
 
     /// Passes the requests for which `skip` holds, with no key, store call or headers.
     ///
     /// Each call adds a reason to skip.
     pub fn skip_if(self, skip: impl Fn(&request::Parts) -> bool + Send + Sync + 'static) -> Self {
-        self.with(|policy| policy.skip_if = Some(either(policy.skip_if.take(), skip)))
+        let skip = Arc::new(skip);
+        self.with(|member| member.skip_if = Some(either(member.skip_if.take(), skip.clone())))
     }
 
     /// Takes back a request's charge if `refund` holds for its response.
     ///
     /// The charge comes first, so parallel attempts cannot slip through. A request that is dropped,
     /// or whose service fails with an error, stays charged. Each call adds a reason to refund.
+    /// A slot in flight is held until the body ends in any case.
     ///
     /// A failed gRPC call has status 200 too. There, test for the absence of a `grpc-status` header,
     /// which tonic sets when a handler returns an error. Trailers come too late for this hook.
@@ -166,17 +237,18 @@ impl SlidingWindowLayer {
         self,
         refund: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.with(|policy| policy.refund_if = Some(either(policy.refund_if.take(), refund)))
+        let refund = Arc::new(refund);
+        self.with(|member| member.refund_if = Some(either(member.refund_if.take(), refund.clone())))
     }
 
     /// Picks the style of rate limit headers, in place of [`Headers::Draft11`].
     pub fn headers(self, style: Headers) -> Self {
-        self.with(|policy| policy.headers = style)
+        self.with(|member| member.headers = style)
     }
 
     /// Decides, records and reports as usual, but refuses nothing and sends no headers.
     pub fn dry_run(self, dry_run: bool) -> Self {
-        self.with(|policy| policy.dry_run = dry_run)
+        self.with(|member| member.dry_run = dry_run)
     }
 
     /// Calls `hook` with the request, the limiter's name and the decision, for every decision.
@@ -196,14 +268,16 @@ impl SlidingWindowLayer {
         self,
         hook: impl Fn(&request::Parts, &str, &Decision) + Send + Sync + 'static,
     ) -> Self {
-        self.with(|policy| policy.on_decision = Some(Arc::new(hook)))
+        let hook = Arc::new(hook);
+        self.with(|member| member.on_decision = Some(hook.clone()))
     }
 
     /// Changes or replaces each response that the layer gives in place of the inner service's.
     ///
     /// The response's extensions hold the [`Decision`] of a 429, or else the [`Error`]. The status
     /// is whatever the hook returns; `Retry-After` and the rate limit headers are added afterwards.
-    /// gRPC calls do not pass through the hook, because their clients expect a fixed form.
+    /// gRPC calls do not pass through the hook, because their clients expect a fixed form. Of
+    /// joined layers, the one whose limit decided has its hook called.
     ///
     /// ```
     /// use http::header::{CONTENT_TYPE, HeaderValue};
@@ -221,21 +295,19 @@ impl SlidingWindowLayer {
     ) -> Self {
         let hook =
             move |request: &request::Parts, response| hook(request, response).map(Into::into);
-        self.with(|policy| policy.on_refusal = Some(Arc::new(hook)))
+        let hook = Arc::new(hook);
+        self.with(|member| member.on_refusal = Some(hook.clone()))
     }
 
-    fn with(mut self, change: impl FnOnce(&mut Policy)) -> Self {
-        change(Arc::make_mut(&mut self.policy));
+    fn with(mut self, change: impl FnMut(&mut Member)) -> Self {
+        Arc::make_mut(&mut self.policy).members.iter_mut().for_each(change);
         self
     }
 }
 
 type Predicate<T> = Arc<dyn Fn(&T) -> bool + Send + Sync>;
 
-fn either<T: 'static>(
-    earlier: Option<Predicate<T>>,
-    later: impl Fn(&T) -> bool + Send + Sync + 'static,
-) -> Predicate<T> {
+fn either<T: 'static>(earlier: Option<Predicate<T>>, later: Predicate<T>) -> Predicate<T> {
     Arc::new(move |it| earlier.as_ref().is_some_and(|earlier| earlier(it)) || later(it))
 }
 
@@ -250,9 +322,7 @@ impl<S> Layer<S> for SlidingWindowLayer {
 impl fmt::Debug for SlidingWindowLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SlidingWindowLayer")
-            .field("limiter", &self.policy.limiter)
-            .field("headers", &self.policy.headers)
-            .field("dry_run", &self.policy.dry_run)
+            .field("limits", &self.policy.members)
             .finish_non_exhaustive()
     }
 }

@@ -9,9 +9,10 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::ResponseBody;
-use super::policy::{Admission, Check, Policy, Verdict};
-use crate::store::{Pending, Receipt, Reply};
-use crate::{Decision, Limiter};
+use super::admission::Admission;
+use super::policy::{Policy, Verdict};
+use crate::limiter::Boxed;
+use crate::{Charge, Error};
 
 const POLLED_AGAIN: &str = "a response future was polled after it completed";
 
@@ -30,28 +31,51 @@ pin_project! {
     // Whatever only some requests need is boxed, because the future is copied several times.
     #[project = StateProjection]
     enum State<S, B, F, ResBody> {
-        Deciding { answer: Pending<(Decision, Receipt)>, waiting: Option<Box<Deciding<S, B>>> },
+        Deciding { decided: Boxed<Charge>, waiting: Option<Box<Waiting<S, B>>> },
+        Readying { charge: Box<Unused>, waiting: Option<Box<Waiting<S, B>>> },
+        // The handler is dropped first, so that the settlement has its last word.
         Called { #[pin] future: F, admission: Option<Box<Admission>> },
-        Refunding { refund: Pending<()>, waiting: Option<Box<Refunding<ResBody>>> },
+        Refunding { refunds: Boxed<Result<(), Error>>, waiting: Option<Box<Refunding<ResBody>>> },
         Refused { response: Option<Response<Bytes>> },
     }
 }
 
-/// A request that waits for its decision, with the service that was readied for it.
-pub(super) struct Deciding<S, B> {
+/// A request that waits for its decision, with the service to call.
+pub(super) struct Waiting<S, B> {
     pub(super) inner: S,
+    pub(super) is_ready: bool,
     pub(super) policy: Arc<Policy>,
-    pub(super) check: Check<Limiter>,
     pub(super) head: request::Parts,
     pub(super) body: B,
+}
+
+/// The charge of a request that has not reached the service, which is refunded if it never does.
+struct Unused(Charge);
+
+impl Drop for Unused {
+    fn drop(&mut self) {
+        drop(self.0.take().refund());
+    }
 }
 
 /// A response that waits for its refund, so that the client's next request finds the room.
 type Refunding<ResBody> = (response::Parts, ResBody, Box<Admission>);
 
+impl<S: Service<Request<B>>, B> Waiting<S, B> {
+    fn proceed<ResBody>(self, charge: &mut Charge) -> State<S, B, S::Future, ResBody> {
+        let Self { mut inner, policy, mut head, body, .. } = self;
+        match policy.judge(&mut head, charge) {
+            Verdict::Refuse(response) => State::Refused { response: Some(response) },
+            Verdict::Pass(admission) => {
+                State::Called { future: inner.call(Request::from_parts(head, body)), admission }
+            }
+        }
+    }
+}
+
 impl<S: Service<Request<B>>, B, ResBody> ResponseFuture<S, B, ResBody> {
-    pub(super) fn deciding(answer: Pending<(Decision, Receipt)>, waiting: Deciding<S, B>) -> Self {
-        Self { state: State::Deciding { answer, waiting: Some(Box::new(waiting)) } }
+    pub(super) fn deciding(decided: Boxed<Charge>, waiting: Waiting<S, B>) -> Self {
+        Self { state: State::Deciding { decided, waiting: Some(Box::new(waiting)) } }
     }
 
     #[inline]
@@ -74,41 +98,37 @@ where
         let mut state = self.project().state;
         loop {
             let next = match state.as_mut().project() {
-                StateProjection::Deciding { answer, waiting } => {
-                    let answer = ready!(answer.as_mut().poll(cx));
-                    let Deciding { mut inner, policy, check, mut head, body } =
-                        *waiting.take().expect(POLLED_AGAIN);
-                    match policy.judge(&mut head, &check.borrowed(), answer) {
-                        Verdict::Refuse(response) => State::Refused { response: Some(response) },
-                        Verdict::Pass(admission) => {
-                            let future = inner.call(Request::from_parts(head, body));
-                            State::Called { future, admission }
-                        }
+                StateProjection::Deciding { decided, waiting } => {
+                    let mut charge = ready!(decided.as_mut().poll(cx));
+                    let waiting = waiting.take().expect(POLLED_AGAIN);
+                    if waiting.is_ready || !charge.may_pass() {
+                        waiting.proceed(&mut charge)
+                    } else {
+                        State::Readying { charge: Box::new(Unused(charge)), waiting: Some(waiting) }
                     }
+                }
+                StateProjection::Readying { charge, waiting } => {
+                    ready!(waiting.as_mut().expect(POLLED_AGAIN).inner.poll_ready(cx))?;
+                    waiting.take().expect(POLLED_AGAIN).proceed(&mut charge.0.take())
                 }
                 StateProjection::Called { future, admission } => {
-                    let response = ready!(future.poll(cx))?;
-                    let Some(mut admission) = admission.take() else {
-                        return Poll::Ready(Ok(response.map(ResponseBody::inner)));
+                    let (response, admission) = (ready!(future.poll(cx)), admission.take());
+                    let Some(mut admission) = admission else {
+                        return Poll::Ready(Ok(
+                            response?.map(|body| ResponseBody::inner(body, None))
+                        ));
                     };
-                    let (head, body) = response.into_parts();
-                    match admission.refund(&head) {
-                        None => return Poll::Ready(Ok(finish(head, body, &admission))),
-                        Some(Reply::Ready(result)) => {
-                            admission.refunded(result);
-                            return Poll::Ready(Ok(finish(head, body, &admission)));
-                        }
-                        Some(Reply::Later(refund)) => {
-                            let waiting = Some(Box::new((head, body, admission)));
-                            State::Refunding { refund, waiting }
-                        }
-                    }
+                    let (head, body) = response?.into_parts();
+                    let Some(refunds) = admission.refund(&head) else {
+                        return Poll::Ready(Ok(finish(head, body, admission)));
+                    };
+                    State::Refunding { refunds, waiting: Some(Box::new((head, body, admission))) }
                 }
-                StateProjection::Refunding { refund, waiting } => {
-                    let result = ready!(refund.as_mut().poll(cx));
+                StateProjection::Refunding { refunds, waiting } => {
+                    let result = ready!(refunds.as_mut().poll(cx));
                     let (head, body, mut admission) = *waiting.take().expect(POLLED_AGAIN);
-                    admission.refunded(result);
-                    return Poll::Ready(Ok(finish(head, body, &admission)));
+                    admission.count_refunds(result);
+                    return Poll::Ready(Ok(finish(head, body, admission)));
                 }
                 StateProjection::Refused { response } => {
                     let response = response.take().expect(POLLED_AGAIN);
@@ -123,10 +143,10 @@ where
 fn finish<B>(
     mut head: response::Parts,
     body: B,
-    admission: &Admission,
+    admission: Box<Admission>,
 ) -> Response<ResponseBody<B>> {
     admission.write_headers(&mut head);
-    Response::from_parts(head, ResponseBody::inner(body))
+    Response::from_parts(head, ResponseBody::inner(body, Some(admission).filter(|it| it.is_open())))
 }
 
 impl<S: Service<Request<B>>, B, ResBody> fmt::Debug for ResponseFuture<S, B, ResBody> {

@@ -1,7 +1,11 @@
+mod admission;
 mod body;
 mod builder;
+mod decisions;
 mod future;
 pub mod key;
+mod member;
+mod meter;
 mod policy;
 mod respond;
 mod rules;
@@ -9,6 +13,8 @@ mod service;
 
 pub use body::ResponseBody;
 pub use builder::{Limit, SlidingWindowLayer};
+pub use decisions::Decisions;
 pub use future::ResponseFuture;
+pub use meter::Meter;
 pub use respond::headers::Headers;
 pub use service::SlidingWindow;

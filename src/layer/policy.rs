@@ -3,59 +3,21 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{Response, request, response};
+use http::{Response, request};
 
-use super::respond::headers::{Headers, Report, write_retry_after};
+use super::admission::Admission;
+use super::member::Member;
+use super::respond::headers::{self, Headers};
+use super::respond::report::{Report, numbered};
 use super::respond::{grpc, problem};
-use super::rules::routes::Routes;
-use crate::store::{Receipt, Reply};
-use crate::telemetry::Throttle;
-use crate::{Decision, Error, ErrorKind, Key, KeyExtractor, Limiter, Quota};
-
-type RequestHook<T> = Option<Arc<dyn Fn(&request::Parts) -> T + Send + Sync>>;
-type ResponseHook = Option<Arc<dyn Fn(&response::Parts) -> bool + Send + Sync>>;
-type DecisionHook = Option<Arc<dyn Fn(&request::Parts, &str, &Decision) + Send + Sync>>;
-type RefusalHook =
-    Option<Arc<dyn Fn(&request::Parts, Response<Bytes>) -> Response<Bytes> + Send + Sync>>;
-
-pub(super) type Answer = Result<(Decision, Receipt), Error>;
+use super::{Decisions, Meter};
+use crate::few::Few;
+use crate::{Charge, Decision, Error};
 
 #[derive(Clone)]
 pub(super) struct Policy {
-    pub(super) limiter: Limiter,
-    pub(super) extractor: Arc<dyn KeyExtractor>,
-    pub(super) routes: Routes,
-    pub(super) routes_only: bool,
-    pub(super) headers: Headers,
-    pub(super) dry_run: bool,
-    pub(super) quota_fn: RequestHook<Option<Quota>>,
-    pub(super) cost_fn: RequestHook<u64>,
-    pub(super) skip_if: RequestHook<bool>,
-    pub(super) refund_if: ResponseHook,
-    pub(super) on_decision: DecisionHook,
-    pub(super) on_refusal: RefusalHook,
-    error_lines: Arc<Throttle>,
-    dry_run_lines: Arc<Throttle>,
-}
-
-/// What is asked of the store for one request.
-pub(super) struct Check<L> {
-    pub(super) limiter: L,
-    pub(super) key: Key,
-    pub(super) quota: Quota,
-    pub(super) cost: u64,
-}
-
-impl Check<&Limiter> {
-    pub(super) fn owned(&self) -> Check<Limiter> {
-        Check { limiter: self.limiter.clone(), key: self.key, quota: self.quota, cost: self.cost }
-    }
-}
-
-impl Check<Limiter> {
-    pub(super) fn borrowed(&self) -> Check<&Limiter> {
-        Check { limiter: &self.limiter, key: self.key, quota: self.quota, cost: self.cost }
-    }
+    /// There is at least one.
+    pub(super) members: Vec<Member>,
 }
 
 pub(super) enum Verdict {
@@ -63,178 +25,145 @@ pub(super) enum Verdict {
     Refuse(Response<Bytes>),
 }
 
-/// An admitted request whose response still needs headers or a refund.
-pub(super) struct Admission {
-    check: Check<Limiter>,
-    decision: Decision,
-    receipt: Receipt,
-    headers: Headers,
-    refund_if: ResponseHook,
-}
-
 impl Policy {
-    pub(super) fn new(limiter: Limiter, extractor: Arc<dyn KeyExtractor>) -> Self {
-        Self {
-            limiter,
-            extractor,
-            routes: Routes::default(),
-            routes_only: false,
-            headers: Headers::default(),
-            dry_run: false,
-            quota_fn: None,
-            cost_fn: None,
-            skip_if: None,
-            refund_if: None,
-            on_decision: None,
-            on_refusal: None,
-            error_lines: Arc::default(),
-            dry_run_lines: Arc::default(),
-        }
+    pub(super) fn is_joined(&self) -> bool {
+        self.members.len() > 1
     }
 
-    /// The check that a request needs, if it needs one.
+    pub(super) fn may_hold_requests(&self) -> bool {
+        self.members.iter().any(|member| !member.max_wait.is_zero())
+    }
+
+    /// Adds each limit that applies to `charge`. Returns the refusal of a request without a key.
     #[inline]
-    pub(super) fn plan(&self, request: &request::Parts) -> Result<Option<Check<&Limiter>>, Error> {
-        if self.skip_if.as_ref().is_some_and(|skip| skip(request)) {
-            return Ok(None);
+    pub(super) fn plan(&self, request: &request::Parts, charge: &mut Charge) -> Option<Verdict> {
+        for (place, member) in self.members.iter().enumerate() {
+            match member.ask(place, request) {
+                Ok(Some(ask)) => charge.add(ask),
+                Ok(None) => {}
+                Err(error) => {
+                    member.log_error(member.limiter.name(), &error);
+                    if !member.dry_run {
+                        return Some(self.fail(request, member, error));
+                    }
+                }
+            }
         }
-        let (limiter, quota) = match self.routes.find(&request.method, request.uri.path()) {
-            Some(limiter) => (limiter, None),
-            None if self.routes_only => return Ok(None),
-            None => (&self.limiter, self.quota_fn.as_ref().and_then(|quota| quota(request))),
-        };
-        Ok(Some(Check {
-            limiter,
-            key: self.extractor.extract(request)?,
-            quota: quota.unwrap_or_else(|| limiter.quota()),
-            cost: self.cost_fn.as_ref().map_or(1, |cost| cost(request)),
-        }))
+        None
     }
 
+    /// Acts on a charge that has been decided. If the response will need it, it is taken.
     #[inline]
     pub(super) fn judge(
-        &self,
+        self: &Arc<Self>,
         request: &mut request::Parts,
-        check: &Check<&Limiter>,
-        answer: Answer,
+        charge: &mut Charge,
     ) -> Verdict {
-        check.limiter.observe(&answer, self.dry_run);
-        let (decision, receipt) = match answer {
-            Ok(answer) => answer,
-            Err(error) => return self.fail(request, check.limiter, error),
-        };
-        self.announce(request, check, &decision);
-        if !decision.is_allowed() && !self.dry_run {
-            return Verdict::Refuse(self.refuse(request, check, decision));
+        let mut is_needed = charge.is_provisional();
+        for part in charge.parts() {
+            let (member, limiter) = (&self.members[part.origin], part.limiter.name());
+            match &part.answer {
+                Some(Ok(decision)) => member.announce(request, (limiter, part.cost), decision),
+                Some(Err(error)) => member.log_error(limiter, error),
+                None => {}
+            }
+            is_needed |= member.style() != Headers::None || member.refund_if.is_some();
         }
-        // A dry run must not change what handlers see of a limit that is enforced outside it.
-        if !self.dry_run || request.extensions.get::<Decision>().is_none() {
-            request.extensions.insert(decision);
-            request.extensions.insert(check.key);
+        if let Some(part) = charge.deciding_part() {
+            let member = &self.members[part.origin];
+            match &part.answer {
+                Some(Err(error)) => return self.fail(request, member, error.clone()),
+                Some(Ok(decision)) if !decision.is_allowed() => {
+                    return self.refuse(request, member, charge, *decision);
+                }
+                _ => {}
+            }
         }
-        let headers = if self.dry_run { Headers::None } else { self.headers };
-        let refund_if = self.refund_if.clone().filter(|_| decision.is_allowed());
-        let is_needed = headers != Headers::None || refund_if.is_some();
-        Verdict::Pass(is_needed.then(|| {
-            Box::new(Admission { check: check.owned(), decision, receipt, headers, refund_if })
-        }))
+        let meter = self.inform_handler(request, charge);
+        Verdict::Pass(is_needed.then(|| Admission::new(self.clone(), charge.take(), meter)))
     }
 
     #[inline]
-    fn announce(&self, request: &request::Parts, check: &Check<&Limiter>, decision: &Decision) {
-        let (limiter, cost) = (check.limiter.name(), check.cost);
-        if decision.is_allowed() {
-            tracing::trace!(limiter, cost, remaining = decision.remaining(), "admitted");
-        } else if !self.dry_run {
-            tracing::debug!(limiter, cost, retry_after = ?decision.retry_after(), "refused");
-        } else if self.dry_run_lines.is_due() {
-            tracing::info!(limiter, cost, retry_after = ?decision.retry_after(), "would refuse");
-        } else {
-            tracing::debug!(limiter, cost, retry_after = ?decision.retry_after(), "would refuse");
+    fn inform_handler(&self, request: &mut request::Parts, charge: &Charge) -> Option<Meter> {
+        let extensions = &mut request.extensions;
+        if let Some(first) = charge.parts().iter().find(|part| !part.is_dry_run) {
+            extensions.insert(charge.decision());
+            extensions.insert(first.key);
+        } else if let Some((trial, decision)) =
+            charge.parts().iter().find_map(|part| Some((part, *part.decision()?)))
+            // A dry run must not change what handlers see of a limit that is enforced outside it.
+            && extensions.get::<Decision>().is_none()
+        {
+            extensions.insert(decision);
+            extensions.insert(trial.key);
         }
-        if let Some(on_decision) = &self.on_decision {
-            on_decision(request, limiter, decision);
+        if self.is_joined() {
+            extensions.get_or_insert_default::<Decisions>().add(charge);
         }
+        // Stacked layers share one, so that a handler reports to all of them.
+        let is_metered = self.members.iter().any(|member| member.is_metered);
+        is_metered.then(|| extensions.get_or_insert_default::<Meter>().clone())
+    }
+
+    /// The enforced limits that have a decision, each log once.
+    #[inline]
+    pub(super) fn reports<'a>(&self, charge: &'a Charge) -> Few<Report<'a>> {
+        let parts = charge.parts().iter().filter(|part| !part.is_dry_run && !part.is_repeat());
+        numbered(parts.filter_map(|part| {
+            let style = self.members[part.origin].headers;
+            Some(Report::new(part.limiter.name(), &part.quota, part.decision()?, style))
+        }))
     }
 
     fn refuse(
         &self,
         request: &request::Parts,
-        check: &Check<&Limiter>,
+        member: &Member,
+        charge: &Charge,
         decision: Decision,
-    ) -> Response<Bytes> {
-        let report =
-            Report { limiter: check.limiter.name(), quota: &check.quota, decision: &decision };
-        let mut response = match grpc::Call::of(request) {
-            Some(call) => with_cause(call.over_limit(&decision), decision),
-            None => self.customize(request, with_cause(problem::over_limit(&report), decision)),
-        };
-        write_retry_after(decision.retry_after(), response.headers_mut());
-        report.write(self.headers, response.headers_mut());
-        response
-    }
-
-    #[cold]
-    pub(super) fn fail(
-        &self,
-        request: &request::Parts,
-        limiter: &Limiter,
-        error: Error,
     ) -> Verdict {
-        let limiter = limiter.name();
-        match error.kind() {
-            // The client's mistake.
-            ErrorKind::MissingKey | ErrorKind::InvalidKey => {
-                tracing::debug!(limiter, "cannot decide: {error}");
+        let with_causes = |mut response: Response<Bytes>| {
+            let extensions = response.extensions_mut();
+            extensions.insert(decision);
+            if self.is_joined() {
+                extensions.get_or_insert_default::<Decisions>().add(charge);
             }
-            _ if self.error_lines.is_due() => tracing::error!(limiter, "cannot decide: {error}"),
-            _ => {}
-        }
-        if self.dry_run {
-            return Verdict::Pass(None);
-        }
-        let wait = error.retry_after();
-        let mut response = match grpc::Call::of(request) {
-            Some(call) => with_cause(call.failed(&error), error),
-            None => self.customize(request, with_cause(problem::failed(&error), error)),
+            response
         };
-        write_retry_after(wait, response.headers_mut());
+        let mut reports = self.reports(charge);
+        let mut response = match grpc::Call::of(request) {
+            Some(call) => with_causes(call.over_limit(&decision)),
+            None => {
+                member.customize(request, with_causes(problem::over_limit(&decision, &reports)))
+            }
+        };
+        let is_openai = self.speaks_openai();
+        match decision.retry_after() {
+            Some(wait) => headers::write_retry_after(wait, is_openai, response.headers_mut()),
+            None if is_openai => headers::forbid_retry(response.headers_mut()),
+            None => {}
+        }
+        headers::write(&mut reports, response.headers_mut());
         Verdict::Refuse(response)
     }
 
-    fn customize(&self, request: &request::Parts, response: Response<Bytes>) -> Response<Bytes> {
-        match &self.on_refusal {
-            Some(on_refusal) => on_refusal(request, response),
-            None => response,
+    #[cold]
+    fn fail(&self, request: &request::Parts, member: &Member, error: Error) -> Verdict {
+        let with_cause = |mut response: Response<Bytes>| {
+            response.extensions_mut().insert(error.clone());
+            response
+        };
+        let mut response = match grpc::Call::of(request) {
+            Some(call) => with_cause(call.failed(&error)),
+            None => member.customize(request, with_cause(problem::failed(&error))),
+        };
+        if let Some(wait) = error.retry_after() {
+            headers::write_retry_after(wait, self.speaks_openai(), response.headers_mut());
         }
-    }
-}
-
-fn with_cause<T>(mut response: Response<Bytes>, cause: T) -> Response<Bytes>
-where
-    T: Clone + Send + Sync + 'static,
-{
-    response.extensions_mut().insert(cause);
-    response
-}
-
-impl Admission {
-    /// Starts the refund, if this response earns one.
-    pub(super) fn refund(&self, response: &response::Parts) -> Option<Reply<()>> {
-        let Check { limiter, key, cost, .. } = &self.check;
-        self.refund_if.as_ref()?(response).then(|| limiter.give_back(*key, self.receipt, *cost))
+        Verdict::Refuse(response)
     }
 
-    /// Takes note of how a refund went. One that failed leaves the request charged.
-    pub(super) fn refunded(&mut self, result: Result<(), Error>) {
-        if result.is_ok() {
-            self.decision.remaining += self.check.cost;
-        }
-    }
-
-    pub(super) fn write_headers(&self, response: &mut response::Parts) {
-        let Check { limiter, quota, .. } = &self.check;
-        let report = Report { limiter: limiter.name(), quota, decision: &self.decision };
-        report.write(self.headers, &mut response.headers);
+    fn speaks_openai(&self) -> bool {
+        self.members.iter().any(|member| member.style() == Headers::OpenAi)
     }
 }

@@ -6,9 +6,9 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use super::ResponseBody;
-use super::future::{Deciding, ResponseFuture};
+use super::future::{ResponseFuture, Waiting};
 use super::policy::{Policy, Verdict};
-use crate::store::Reply;
+use crate::Charge;
 
 /// The service that a [`SlidingWindowLayer`](super::SlidingWindowLayer) makes.
 ///
@@ -34,20 +34,21 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut head, body) = request.into_parts();
-        let verdict = match self.policy.plan(&head) {
-            Ok(None) => Verdict::Pass(None),
-            Err(error) => self.policy.fail(&head, &self.policy.limiter, error),
-            Ok(Some(check)) => match check.limiter.ask(check.key, &check.quota, check.cost) {
-                Reply::Ready(answer) => self.policy.judge(&mut head, &check, answer),
-                Reply::Later(answer) => {
-                    let deciding = Deciding {
-                        inner: take_readied(&mut self.inner),
-                        policy: self.policy.clone(),
-                        check: check.owned(),
-                        head,
-                        body,
-                    };
-                    return ResponseFuture::deciding(answer, deciding);
+        let mut charge = Charge::new();
+        let verdict = match self.policy.plan(&head, &mut charge) {
+            Some(refusal) => refusal,
+            None => match charge.decide() {
+                None => self.policy.judge(&mut head, &mut charge),
+                Some(decided) => {
+                    let mut inner = take_readied(&mut self.inner);
+                    // A request that is held must not keep what `poll_ready` reserved from others.
+                    let is_ready = !self.policy.may_hold_requests();
+                    if !is_ready {
+                        drop(take_readied(&mut inner));
+                    }
+                    let policy = self.policy.clone();
+                    let waiting = Waiting { inner, is_ready, policy, head, body };
+                    return ResponseFuture::deciding(decided, waiting);
                 }
             },
         };
@@ -74,7 +75,7 @@ impl<S: fmt::Debug> fmt::Debug for SlidingWindow<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SlidingWindow")
             .field("inner", &self.inner)
-            .field("limiter", &self.policy.limiter)
+            .field("limits", &self.policy.members)
             .finish_non_exhaustive()
     }
 }

@@ -1,19 +1,23 @@
-use super::Limiter;
-use crate::store::{Receipt, Reply};
+use super::part::{Hold, Part, Pricing};
+use super::replies::{Boxed, all_done};
+use super::{Ask, Limiter};
+use crate::few::Few;
+use crate::store::Reply;
 use crate::{Decision, Error, Key};
 
-/// A check that can be taken back, from [`Limiter::charge`]. Dropping it leaves it charged.
+/// A decision on one limit or several, with the means to settle or refund it.
+///
+/// Dropping it leaves its units charged, and frees its slots in flight.
 #[derive(Debug)]
 pub struct Charge {
-    limiter: Limiter,
-    key: Key,
-    cost: u64,
-    decision: Decision,
-    receipt: Receipt,
+    pub(super) parts: Few<Part>,
 }
 
 impl Limiter {
-    /// [`Limiter::check_n`], with the means to refund.
+    /// The most limits that one request can be charged to.
+    pub const MAX_GROUP: usize = 32;
+
+    /// [`Limiter::check_n`], with the means to refund, or to settle `cost` as an estimate.
     ///
     /// To count only failures, charge first and refund on success. Counting after the fact would
     /// let any number of parallel attempts through.
@@ -33,32 +37,216 @@ impl Limiter {
     /// # Ok(()) }
     /// ```
     pub async fn charge(&self, key: impl Into<Key>, cost: u64) -> Result<Charge, Error> {
-        let key = key.into();
-        let answer = self.ask_now(key, cost).await;
-        self.observe(&answer, false);
-        let (decision, receipt) = answer?;
-        Ok(Charge { limiter: self.clone(), key, cost, decision, receipt })
+        let mut ask = self.ask(key).cost(cost);
+        ask.0.pricing = Pricing::EstimateOnAnyStore;
+        Self::charge_all([ask]).await
+    }
+
+    /// Charges a request to all of these limits, or to none. Keys, costs, quotas and stores may differ.
+    ///
+    /// In one memory store or on one Redis server, that is one atomic step. Across stores or cluster
+    /// slots, the limits are charged and then taken back if one refuses, even if this future is
+    /// dropped. Asks with the same limiter name, key and store add up.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), tower_sliding_window::Error> {
+    /// use tower_sliding_window::{Limiter, MemoryStore, Quota};
+    ///
+    /// let store = MemoryStore::new();
+    /// let requests = Limiter::with_store("requests", Quota::per_minute(60), store.clone());
+    /// let tokens = Limiter::with_store("tokens", Quota::per_minute(10_000), store);
+    ///
+    /// let asks = [requests.ask("user-7"), tokens.ask("user-7").estimate(900)];
+    /// let charge = Limiter::charge_all(asks).await?;
+    /// assert!(charge.decision().is_allowed());
+    /// assert_eq!(charge.decision_of("tokens").unwrap().remaining(), 9_100);
+    ///
+    /// charge.settle(1_450).await?;
+    /// assert_eq!(tokens.usage("user-7").await?.used(), 1_450);
+    /// assert_eq!(requests.usage("user-7").await?.used(), 1);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) for no asks or more than
+    /// [`Limiter::MAX_GROUP`], or for one that its store cannot enforce. Otherwise, what a store
+    /// fails with, unless another limit refuses. An error leaves nothing charged.
+    pub fn charge_all(
+        asks: impl IntoIterator<Item = Ask>,
+    ) -> impl Future<Output = Result<Charge, Error>> + Send {
+        let parts = asks.into_iter().take(Self::MAX_GROUP + 1).map(|ask| ask.0).collect();
+        let mut charge = Charge { parts };
+        async move {
+            if let Some(later) = charge.decide() {
+                charge = later.await;
+            }
+            match charge.deciding_part().and_then(|part| part.answer.as_ref()) {
+                Some(Ok(_)) => Ok(charge),
+                Some(Err(error)) => Err(error.clone()),
+                None => Err(Error::config("a group needs at least one limit")),
+            }
+        }
     }
 }
 
 impl Charge {
-    /// The answer to the check.
+    /// The decision of the limit that matters: the one with the longest wait if the request was
+    /// refused, and otherwise the one with the least room.
+    #[inline]
     pub fn decision(&self) -> Decision {
-        self.decision
+        self.deciding_part().and_then(Part::decision).copied().unwrap_or(Decision::UNLIMITED)
     }
 
-    /// Removes this admission from the log. It removes nothing if the request was refused, if the
+    /// The decision of the limiter with this name. Of several, it is the one that matters.
+    pub fn decision_of(&self, limiter: &str) -> Option<Decision> {
+        Decision::most_important_of(limiter, self.decisions())
+    }
+
+    /// Each limiter's name and decision, in the order of the asks. A limit is left out if its store
+    /// failed while another refused.
+    pub fn decisions(&self) -> impl Iterator<Item = (&str, Decision)> {
+        self.parts.iter().filter_map(|part| Some((part.limiter.name(), *part.decision()?)))
+    }
+
+    /// Replaces every estimate with the true `cost`, and frees the slots in flight.
+    ///
+    /// A lower cost shrinks the entry, which keeps its time. The excess of a higher one is recorded
+    /// now, past the limit if need be, and later requests wait for it. A refused request stays free.
+    ///
+    /// It starts with this call, and goes on as a [refund](Self::refund) does.
+    ///
+    /// # Errors
+    ///
+    /// If a store fails, or is a custom one that cannot settle. That limit's estimate then stands.
+    pub fn settle(mut self, cost: u64) -> impl Future<Output = Result<(), Error>> + Send {
+        let reply = self.settle_where(cost, |_| true);
+        async { reply.await }
+    }
+
+    /// [`Self::settle`] for the limiter with this name only. Later settlements and refunds leave
+    /// that limit alone.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), tower_sliding_window::Error> {
+    /// use tower_sliding_window::{Limiter, MemoryStore, Quota};
+    ///
+    /// let store = MemoryStore::new();
+    /// let input = Limiter::with_store("input", Quota::per_minute(50_000), store.clone());
+    /// let output = Limiter::with_store("output", Quota::per_minute(10_000), store);
+    ///
+    /// let asks = [input.ask("user-7").estimate(500), output.ask("user-7").estimate(2_000)];
+    /// let mut charge = Limiter::charge_all(asks).await?;
+    /// charge.settle_one("input", 612).await?;
+    /// charge.settle(140).await?;
+    /// assert_eq!(input.usage("user-7").await?.used(), 612);
+    /// assert_eq!(output.usage("user-7").await?.used(), 140);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Also [`ErrorKind::Config`](crate::ErrorKind::Config) if no estimate or quota in flight has
+    /// that name.
+    pub fn settle_one(
+        &mut self,
+        limiter: &str,
+        cost: u64,
+    ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
+        let is_meant = |part: &Part| {
+            part.limiter.name() == limiter.trim() && (part.is_estimate() || part.is_provisional())
+        };
+        let reply = if self.parts.iter().any(is_meant) {
+            self.settle_where(cost, is_meant)
+        } else {
+            Reply::Ready(Err(Error::config(format!(
+                "this charge has no estimate named {limiter:?}"
+            ))))
+        };
+        async { reply.await }
+    }
+
+    /// Removes this admission from each log. It removes nothing if the request was refused, if the
     /// entry has expired, or if the key was reset since.
     ///
     /// The refund starts with this call, and goes on if the future is dropped. While Redis is away
     /// it returns `Ok` at once, and is applied when Redis is back.
-    pub fn refund(self) -> impl Future<Output = Result<(), Error>> + Send {
-        let Self { limiter, key, cost, decision, receipt } = self;
-        let reply = if decision.is_allowed() {
-            limiter.give_back(key, receipt, cost)
-        } else {
-            Reply::Ready(Ok(()))
-        };
+    pub fn refund(mut self) -> impl Future<Output = Result<(), Error>> + Send {
+        let reply = self.refund_where(|_| true);
         async { reply.await }
+    }
+}
+
+/// What the layer needs beside the above.
+impl Charge {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        Self { parts: Few::default() }
+    }
+
+    #[inline]
+    pub(crate) fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new())
+    }
+
+    #[inline]
+    pub(crate) fn add(&mut self, ask: Ask) {
+        self.parts.push(ask.0);
+    }
+
+    #[inline]
+    pub(crate) fn parts(&self) -> &[Part] {
+        &self.parts
+    }
+
+    /// The enforced limit whose answer is the group's. A refusal comes before an error, and that
+    /// before an admission.
+    #[inline]
+    pub(crate) fn deciding_part(&self) -> Option<&Part> {
+        // Of equals, `max_by_key` picks the last.
+        let answered = self.parts.iter().rev().filter(|part| part.answer.is_some());
+        let importance =
+            |part: &&Part| (part.is_obstacle(), part.decision().map(Decision::importance));
+        answered.filter(|part| !part.is_dry_run).max_by_key(importance)
+    }
+
+    /// Whether it has an estimate to settle or a slot to free.
+    #[inline]
+    pub(crate) fn is_provisional(&self) -> bool {
+        self.parts.iter().any(|part| part.is_provisional() && matches!(part.hold, Hold::Charged(_)))
+    }
+
+    /// Starts the refunds. `None` if they are done already, and [counted](Self::count_refunds).
+    pub(crate) fn refund_now(
+        &mut self,
+        is_refunded: impl Fn(&Part) -> bool,
+    ) -> Option<Boxed<Result<(), Error>>> {
+        match self.refund_where(is_refunded) {
+            Reply::Ready(result) => self.count_refunds(result),
+            Reply::Later(refunds) => return Some(refunds),
+        }
+        None
+    }
+
+    /// Has the decisions show the room that refunds have made. One that failed made none.
+    pub(crate) fn count_refunds(&mut self, result: Result<(), Error>) {
+        for Part { hold, answer, cost, .. } in self.parts.iter_mut().filter(|_| result.is_ok()) {
+            if let (Hold::Refunded, Some(Ok(decision))) = (*hold, answer) {
+                (*decision, *hold) = (decision.uncharged(*cost), Hold::Nothing);
+            }
+        }
+    }
+
+    pub(super) fn refund_where(&mut self, is_meant: impl Fn(&Part) -> bool) -> Reply<()> {
+        all_done(self.parts.iter_mut().filter(|part| is_meant(part)).map(Part::refund))
+    }
+
+    fn settle_where(&mut self, cost: u64, is_meant: impl Fn(&Part) -> bool) -> Reply<()> {
+        // Estimates go first, so that whoever gets a freed slot finds the true cost.
+        let estimates = self.parts.iter_mut().filter(|part| part.is_estimate() && is_meant(part));
+        let settled = all_done(estimates.map(|part| part.settle(cost)));
+        all_done([settled, self.refund_where(|part| part.quota.is_in_flight() && is_meant(part))])
     }
 }

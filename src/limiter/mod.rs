@@ -1,17 +1,28 @@
+mod ask;
 mod charge;
-mod detach;
+mod forecast;
+mod group;
+mod line;
+mod part;
+mod refusals;
+mod replies;
 mod waiting;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
+pub use self::ask::Ask;
 pub use self::charge::Charge;
-use self::detach::finish_even_if_dropped;
-use self::waiting::Waiters;
+use self::line::Lines;
+pub(crate) use self::part::Part;
+use self::refusals::Refusals;
+pub(crate) use self::replies::Boxed;
+use self::replies::{all_done, finish_even_if_dropped};
 use crate::error::or_panic;
-use crate::store::{LogId, Name, Receipt, Reply};
+use crate::store::{Extended, LogId, Name, Receipt, Reply};
 use crate::telemetry::{Counters, LostRefunds};
 use crate::{Decision, Error, Key, MemoryStore, Quota, Store, Usage};
 
@@ -48,7 +59,8 @@ struct Shared {
     store: Arc<dyn Store>,
     counters: Counters,
     lost_refunds: LostRefunds,
-    waiters: Waiters,
+    lines: Arc<Lines>,
+    refusals: Refusals,
 }
 
 impl Limiter {
@@ -99,7 +111,8 @@ impl Limiter {
             store,
             counters: Counters::new(name),
             lost_refunds: LostRefunds::default(),
-            waiters: Waiters::default(),
+            lines: Arc::default(),
+            refusals: Refusals::default(),
         }))
     }
 
@@ -125,10 +138,13 @@ impl Limiter {
     /// history from then on.
     pub fn set_quota(&self, quota: Quota) {
         self.0.later_quota.get_or_init(|| ArcSwap::from_pointee(quota)).store(Arc::new(quota));
-        self.0.waiters.wake_all();
+        self.0.lines.wake_all();
     }
 
     /// Admits and records one request, or refuses it and records nothing.
+    ///
+    /// Under a [quota in flight](Quota::in_flight) this is an error, because only a [`Charge`] can
+    /// hold a slot.
     #[inline]
     pub fn check(&self, key: impl Into<Key>) -> impl Future<Output = Result<Decision, Error>> {
         self.check_n(key, 1)
@@ -137,79 +153,142 @@ impl Limiter {
     /// [`Limiter::check`] for a request that costs `cost` units. A cost of 0 records nothing.
     #[inline]
     pub async fn check_n(&self, key: impl Into<Key>, cost: u64) -> Result<Decision, Error> {
-        let settle = |answer: Result<_, _>| {
-            self.observe(&answer, false);
+        let observe = |answer: Result<(Decision, Receipt), Error>| {
+            match &answer {
+                Ok((decision, _)) => self.0.counters.decision(decision, false),
+                Err(error) => self.0.counters.error(error.kind()),
+            }
             answer.map(|(decision, _)| decision)
         };
-        let answer = match self.ask_now(key.into(), cost) {
-            Reply::Ready(answer) => return settle(answer),
+        let reply = match self.0.later_quota.get() {
+            None => self.check_under(&self.0.first_quota, key.into(), cost),
+            Some(quota) => self.check_under(&quota.load(), key.into(), cost),
+        };
+        let answer = match reply {
+            Reply::Ready(answer) => return observe(answer),
             Reply::Later(answer) => answer,
         };
-        settle(answer.await)
-    }
-
-    /// What `key` has used. Looking charges nothing.
-    pub async fn usage(&self, key: impl Into<Key>) -> Result<Usage, Error> {
-        let reply = self.0.store.usage(self.log(key.into()), &self.quota());
-        reply.await.inspect_err(|error| self.0.counters.error(error.kind()))
-    }
-
-    /// Forgets what `key` has used.
-    pub async fn reset(&self, key: impl Into<Key>) -> Result<(), Error> {
-        let key = key.into();
-        let reply = self
-            .0
-            .store
-            .reset(LogId { retention: self.quota().retention().length(), ..self.log(key) });
-        self.freed(key, reply.await)
-    }
-
-    #[inline]
-    fn log(&self, key: Key) -> LogId<'_> {
-        LogId { name: &self.0.name, key, retention: 0 }
-    }
-
-    /// Puts a check to the store. The caller passes the answer to [`Self::observe`].
-    #[inline]
-    pub(crate) fn ask(&self, key: Key, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
-        self.0.store.check(self.log(key), quota, cost)
+        observe(answer.await)
     }
 
     #[inline(always)]
-    fn ask_now(&self, key: Key, cost: u64) -> Reply<(Decision, Receipt)> {
-        match self.0.later_quota.get() {
-            None => self.ask(key, &self.0.first_quota, cost),
-            Some(quota) => self.ask(key, &quota.load(), cost),
+    fn check_under(&self, quota: &Quota, key: Key, cost: u64) -> Reply<(Decision, Receipt)> {
+        match self.can_check(quota) {
+            Ok(()) => self.0.store.check(self.log(key, quota), quota, cost),
+            Err(error) => Reply::Ready(Err(error)),
         }
+    }
+
+    /// What `key` has used. Looking charges nothing. For another plan, see [`Ask::usage`].
+    pub async fn usage(&self, key: impl Into<Key>) -> Result<Usage, Error> {
+        self.ask(key).usage().await
+    }
+
+    /// Forgets what `key` has used, frees its slots in flight, and lifts its ban.
+    pub async fn reset(&self, key: impl Into<Key>) -> Result<(), Error> {
+        let key = key.into();
+        let own_retention =
+            |log: LogId| if log.key == key { self.quota().retention().length() } else { 0 };
+        let resets = self
+            .logs_of(key)
+            .map(|log| self.0.store.reset(LogId { retention: own_retention(log), ..log }));
+        let result = all_done(resets).await;
+        self.logs_of(key).for_each(|log| self.0.lines.wake(log.key));
+        result.inspect_err(|error| self.0.counters.error(error.kind()))
+    }
+
+    /// Refuses every check of `key` for `length`, under any quota, or until it is
+    /// [reset](Self::reset). A ban that ends later stays, and none is longer than
+    /// [`Quota::MAX_WINDOW`].
+    ///
+    /// While Redis is away, the ban holds on this replica at once, and on the others when Redis is
+    /// back.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), tower_sliding_window::Error> {
+    /// use std::time::Duration;
+    /// use tower_sliding_window::{Limiter, Quota};
+    ///
+    /// let logins = Limiter::new(Quota::per_minute(5));
+    /// logins.ban("user-7", Duration::from_secs(3_600)).await?;
+    ///
+    /// let decision = logins.check("user-7").await?;
+    /// assert!(decision.is_banned());
+    /// assert_eq!(decision.retry_after(), Some(Duration::from_secs(3_600)));
+    /// # Ok(()) }
+    /// ```
+    pub async fn ban(&self, key: impl Into<Key>, length: Duration) -> Result<(), Error> {
+        let store = self.extended("hold bans")?;
+        let logs = self.logs_of(key.into()).filter(|_| !length.is_zero());
+        let bans = all_done(logs.map(|log| store.ban(log, length.min(Quota::MAX_WINDOW))));
+        bans.await.inspect_err(|error| self.0.counters.error(error.kind()))
     }
 
     #[inline]
-    pub(crate) fn observe(&self, answer: &Result<(Decision, Receipt), Error>, dry_run: bool) {
-        match answer {
-            Ok((decision, _)) => self.0.counters.decision(decision, dry_run),
-            Err(error) => self.0.counters.error(error.kind()),
-        }
+    fn log(&self, key: Key, quota: &Quota) -> LogId<'_> {
+        let key = if quota.is_in_flight() { key.in_flight() } else { key };
+        LogId { name: &self.0.name, key, retention: 0 }
     }
 
-    /// Starts a refund, which goes on even if the reply is dropped.
-    pub(crate) fn give_back(&self, key: Key, receipt: Receipt, cost: u64) -> Reply<()> {
-        match self.0.store.refund(self.log(key), receipt, cost) {
-            Reply::Ready(result) => Reply::Ready(self.refunded(key, result)),
+    /// A key's log for windows and, if the store can have one, its log for slots in flight.
+    fn logs_of(&self, key: Key) -> impl Iterator<Item = LogId<'_>> {
+        let keys = [Some(key), self.0.store.extended().map(|_| key.in_flight())];
+        keys.into_iter().flatten().map(|key| LogId { name: &self.0.name, key, retention: 0 })
+    }
+
+    /// The store's further abilities, which are needed to do `what`.
+    fn extended(&self, what: &str) -> Result<&dyn Extended, Error> {
+        self.0.store.extended().ok_or_else(|| {
+            let name = self.name();
+            Error::config(format!(
+                "the store of the limiter {name:?} cannot {what}; see `Store::extended`"
+            ))
+        })
+    }
+
+    #[inline]
+    fn can_enforce(&self, quota: &Quota) -> Result<(), Error> {
+        if quota.is_in_flight() {
+            self.extended("hold slots in flight")?;
+        } else if quota.ban > 0 {
+            self.extended("hold bans")?;
+        }
+        Ok(())
+    }
+
+    /// As [`Self::can_enforce`], for a call that returns no [`Charge`].
+    #[inline]
+    fn can_check(&self, quota: &Quota) -> Result<(), Error> {
+        if quota.is_in_flight() {
+            let message = "only a `Charge` can hold a slot in flight; use `charge` or `charge_all`";
+            return Err(Error::config(message));
+        }
+        self.can_enforce(quota)
+    }
+
+    fn give_back(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
+        self.see_through(log.key, self.0.store.refund(log, receipt, cost))
+    }
+
+    /// Has a refund or a settlement go on even if its reply is dropped.
+    fn see_through(&self, key: Key, reply: Reply<()>) -> Reply<()> {
+        match reply {
+            Reply::Ready(result) => Reply::Ready(self.corrected(key, result)),
             Reply::Later(result) => {
                 let limiter = self.clone();
-                let refund = Box::pin(async move { limiter.refunded(key, result.await) });
-                Reply::later(finish_even_if_dropped(refund, drop))
+                let correction = Box::pin(async move { limiter.corrected(key, result.await) });
+                Reply::later(finish_even_if_dropped(correction, drop))
             }
         }
     }
 
-    fn refunded(&self, key: Key, result: Result<(), Error>) -> Result<(), Error> {
-        self.freed(key, result.inspect_err(|error| self.0.lost_refunds.report(error)))
-    }
-
-    fn freed(&self, key: Key, result: Result<(), Error>) -> Result<(), Error> {
-        self.0.waiters.wake(key);
-        result.inspect_err(|error| self.0.counters.error(error.kind()))
+    fn corrected(&self, key: Key, result: Result<(), Error>) -> Result<(), Error> {
+        self.0.lines.wake(key);
+        result.inspect_err(|error| {
+            self.0.lost_refunds.report(error);
+            self.0.counters.error(error.kind());
+        })
     }
 }
 

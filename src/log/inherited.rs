@@ -2,6 +2,7 @@
 
 use super::Log;
 use super::pages::Pages;
+use crate::Quota;
 use crate::decision::Tally;
 use crate::quota::{Nanos, Retention, Window};
 
@@ -28,19 +29,24 @@ impl Summary {
     }
 }
 
-/// The most that a key can have used before it was evicted, in parts, the oldest first.
-pub(crate) struct Estimate(Box<[Summary]>);
+/// The most that a key can have held before it was evicted.
+pub(crate) struct Estimate {
+    /// The oldest first.
+    parts: Box<[Summary]>,
+    banned_until: Option<Nanos>,
+}
 
 impl Estimate {
-    /// `None` if the parts hold nothing.
-    pub(crate) fn new(mut parts: Vec<Summary>) -> Option<Self> {
+    /// `None` if that is nothing.
+    pub(crate) fn new(mut parts: Vec<Summary>, banned_until: Option<Nanos>) -> Option<Self> {
         parts.retain(|part| part.units > 0);
         parts.sort_by_key(|part| part.latest);
-        (!parts.is_empty()).then(|| Self(parts.into()))
+        let is_something = !parts.is_empty() || banned_until.is_some();
+        is_something.then(|| Self { parts: parts.into(), banned_until })
     }
 
     fn total(&self) -> Summary {
-        self.0.iter().copied().fold(Summary::default(), Summary::plus)
+        self.parts.iter().copied().fold(Summary::default(), Summary::plus)
     }
 }
 
@@ -56,15 +62,26 @@ pub(super) enum Inherited {
 impl Inherited {
     pub(super) fn heap_bytes(&self) -> usize {
         size_of::<Self>()
-            + if let Self::Counted(Estimate(parts)) = self { size_of_val(&**parts) } else { 0 }
+            + if let Self::Counted(Estimate { parts, .. }) = self {
+                size_of_val(&**parts)
+            } else {
+                0
+            }
     }
 
     pub(super) fn forgiven(estimate: &Estimate, now: Nanos) -> Self {
         // Shared counters take evictions for one retention, and then last for another.
         let Summary { units, retention, .. } = estimate.total();
-        Self::Forgiven { units, until: now + 2 * retention }
+        let until = now + 2 * retention;
+        match estimate.banned_until {
+            Some(ban_end) => Self::Forgiven { units: BAN_WEIGHT, until: until.max(ban_end) },
+            None => Self::Forgiven { units, until },
+        }
     }
 }
+
+/// A ban is evicted after any log of its limiter that is within a limit.
+const BAN_WEIGHT: u64 = Quota::MAX_LIMIT;
 
 /// How much would be lost by evicting a log.
 #[derive(Clone, Copy)]
@@ -78,6 +95,7 @@ impl Log {
     /// Starts an empty log from `estimate`.
     pub(crate) fn inherit(&mut self, estimate: Estimate) {
         self.retention = Retention::all_exact(estimate.total().retention);
+        self.ban(estimate.banned_until.unwrap_or(0));
         self.extras.get_or_insert_default().inherited =
             Some(Box::new(Inherited::Counted(estimate)));
     }
@@ -91,13 +109,13 @@ impl Log {
     #[inline]
     pub(super) fn inherited_from(&self, from: Nanos) -> impl Iterator<Item = &Summary> {
         let parts = match self.inherited() {
-            Some(Inherited::Counted(Estimate(parts))) => &parts[..],
+            Some(Inherited::Counted(Estimate { parts, .. })) => &parts[..],
             _ => &[],
         };
         parts.iter().filter(move |part| part.latest >= from)
     }
 
-    pub(super) fn inherited_units(&self, from: Nanos) -> u64 {
+    fn inherited_units(&self, from: Nanos) -> u64 {
         self.inherited_from(from).fold(0, |units, part| part.units.saturating_add(units))
     }
 
@@ -141,17 +159,20 @@ impl Log {
         outlived.copied().fold(own, Summary::plus)
     }
 
-    pub(crate) fn weight(&self) -> Weight {
+    /// `None` while slots are in flight, because shared counters could never free them.
+    pub(crate) fn weight(&self, now: Nanos) -> Option<Weight> {
         let (units, latest) = match self.inherited() {
+            _ if self.slots_held() > 0 => return None,
+            _ if self.banned_until() > now => (BAN_WEIGHT, 0),
             Some(Inherited::Forgiven { units, .. }) => (*units, 0),
             Some(Inherited::Counted(estimate)) => (0, estimate.total().latest),
             None => (0, 0),
         };
-        Weight {
+        Some(Weight {
             entries: self.newest.len() + self.older().map_or(0, Pages::len),
             units: self.count_from(0).0.max(units),
             latest: self.latest().max(latest),
-        }
+        })
     }
 
     fn latest(&self) -> Nanos {

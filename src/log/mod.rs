@@ -2,6 +2,8 @@
 //!
 //! The Lua in `store/redis/script` has the same rule, and the model test holds both to it.
 
+mod ban;
+mod in_flight;
 mod inherited;
 mod merge;
 mod page;
@@ -19,7 +21,7 @@ use self::record::SHORT_LOG;
 use self::retention::Shorter;
 use crate::decision::Tally;
 use crate::quota::{Nanos, Retention, Window};
-use crate::{Decision, Quota, Usage};
+use crate::{Decision, Quota};
 
 /// One key's admissions. With the key, it fills one cache line.
 #[derive(Default)]
@@ -31,7 +33,8 @@ pub(crate) struct Log {
     extras: Option<Box<Extras>>,
 }
 
-/// What a log needs only when it is long, or with merges, resets, a change of quota or an eviction.
+/// What most logs do not need: for length, merges, resets, changes of quota, evictions, bans and
+/// slots in flight.
 #[derive(Default)]
 struct Extras {
     older: Option<Box<Pages>>,
@@ -42,6 +45,9 @@ struct Extras {
     reset_at: Nanos,
     shorter: Option<Shorter>,
     inherited: Option<Box<Inherited>>,
+    banned_until: Nanos,
+    slots_held: u64,
+    held_since: Nanos,
 }
 
 /// The cap does not allow an allocation.
@@ -64,11 +70,12 @@ impl Log {
         };
         let is_kept =
             window.length == self.retention.length() && quota.retention() <= self.retention;
-        if !window.is_exact() || !is_kept || window.limit == 0 {
+        if !window.is_exact() || !is_kept || window.limit == 0 || quota.is_in_flight() {
             return None;
         }
         let from = self.kept_from(now);
         let (older_units, oldest) = match self.extras.as_deref_mut() {
+            Some(extras) if extras.banned_until > now => return None,
             None | Some(Extras { older: None, shorter: None, inherited: None, .. }) => {
                 self.newest.expire(from);
                 (0, self.newest.oldest().unwrap_or(now))
@@ -84,6 +91,8 @@ impl Log {
                 return None;
             }
             self.newest.push_within_capacity(Entry { time: now, cost });
+        } else if quota.ban > 0 {
+            return None;
         }
         Some(Decision {
             limit: window.limit,
@@ -103,17 +112,35 @@ impl Log {
         now: Nanos,
         may_grow: &impl Fn(usize) -> bool,
     ) -> Result<Decision, NoRoom> {
-        self.age(quota, now);
-        let tallies = quota.windows().iter().map(|window| self.tally(window, cost, now));
-        let decision = Decision::from_tallies(quota, cost, tallies);
+        let decision = self.decide(quota, cost, now);
         if decision.is_allowed() {
             self.record(quota, cost, now, may_grow)?;
         }
         Ok(decision)
     }
 
+    /// Decides, and records nothing but a ban that the decision starts.
     #[inline]
-    pub(crate) fn tally(&self, window: &Window, cost: u64, now: Nanos) -> Tally {
+    pub(crate) fn decide(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Decision {
+        self.age(quota, now);
+        let decision = Decision::from_tallies(quota, cost, self.tallies(quota, cost, now));
+        self.apply_ban(quota, decision, now)
+    }
+
+    #[inline]
+    pub(crate) fn tallies(
+        &self,
+        quota: &Quota,
+        cost: u64,
+        now: Nanos,
+    ) -> impl Iterator<Item = Tally> {
+        let slots = quota.is_in_flight().then(|| Tally { used: self.slots_held(), wait_nanos: 0 });
+        let tally = move |window| slots.unwrap_or_else(|| self.tally(window, cost, now));
+        quota.windows().iter().map(tally)
+    }
+
+    #[inline]
+    fn tally(&self, window: &Window, cost: u64, now: Nanos) -> Tally {
         let (used, oldest) = self.count_from(window.counts_from(now));
         // The wait is for the entry whose expiry makes room. Unless more than one unit is missing,
         // that is the oldest.
@@ -175,7 +202,7 @@ impl Log {
     }
 
     #[inline]
-    fn expire(&mut self, now: Nanos) {
+    pub(crate) fn expire(&mut self, now: Nanos) {
         let from = self.kept_from(now);
         if self.change_older(|older| older.expire(from)).flatten().is_none() {
             self.newest.expire(from);
@@ -191,14 +218,6 @@ impl Log {
         Some(result)
     }
 
-    pub(crate) fn usage(&self, quota: &Quota, now: Nanos) -> Usage {
-        let counts = quota.windows().iter().map(|window| {
-            let from = self.counted_from(window, now);
-            self.count_from(from).0.saturating_add(self.inherited_units(from))
-        });
-        Usage::from_counts(quota, counts)
-    }
-
     /// The stamp of an admission that was just recorded.
     #[inline]
     pub(crate) fn stamp(&self, now: Nanos) -> Stamp {
@@ -209,7 +228,11 @@ impl Log {
     pub(crate) fn refund(&mut self, stamp: Stamp, cost: u64, now: Nanos) -> u64 {
         self.expire(now);
         let Stamp { time, generation } = stamp;
-        if generation != self.stamp(now).generation || time < self.kept_from(now) {
+        if generation != self.stamp(now).generation {
+            return 0;
+        } else if self.slots_held() > 0 {
+            return self.free_slots(time, cost);
+        } else if time < self.kept_from(now) {
             return 0;
         }
         let merged_from = self.extras.as_ref().and_then(|extras| extras.merged_from);
@@ -257,6 +280,10 @@ impl Log {
         }
         if let Some(oldest) = self.oldest() {
             return Some(oldest + self.retention.length());
+        } else if self.slots_held() > 0 {
+            return Some(Nanos::MAX);
+        } else if self.banned_until() > now {
+            return Some(self.banned_until());
         }
         // The generation matters until the clock has moved on from the reset.
         let just_reset = |extras: &Extras| extras.generation > 0 && extras.reset_at >= now;

@@ -23,9 +23,15 @@ impl Log {
         let (entry, longest) = (Entry { time: now, cost }, quota.longest());
         match cost {
             0 => Ok(()),
+            _ if quota.is_in_flight() => self.take_slots(cost, now, may_grow),
             _ if longest.is_exact() => self.push(quota, entry, longest.limit, may_grow),
             _ => self.record_in_slot(quota, entry, may_grow),
         }
+    }
+
+    /// [`Self::record`], whatever memory that takes.
+    pub(crate) fn force_record(&mut self, quota: &Quota, cost: u64, now: Nanos) {
+        let _always_room = self.record(quota, cost, now, &|_| true);
     }
 
     /// The log is expected to reach `expected_len` entries, and no more.

@@ -32,14 +32,18 @@ use crate::Error;
 ///
 /// A window is a count, then `/` or `per`, then a length such as `s`, `minute`, `15m` or `1h 30m`.
 /// Windows are separated by `,`, `;` or `and`. `@` gives a window's [resolution](Self::resolution),
-/// as in `1000000/day @ 1m`. Case and spacing are free. The `serde` feature uses the same text.
+/// as in `1000000/day @ 1m`. `5/15m, ban 1h` has a [ban](Self::ban), and `4 in flight` is
+/// [`Quota::in_flight`]. Case and spacing are free. The `serde` feature uses the same text.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Quota {
     /// Shortest first, and no two of one length.
     windows: [Window; Self::MAX_WINDOWS],
-    count: usize,
+    count: u8,
+    is_in_flight: bool,
     /// How long the windows need an entry to be kept.
     retention: Retention,
+    /// How long the ban that follows a refusal lasts, or 0.
+    pub(crate) ban: Nanos,
 }
 
 /// A `const fn` can neither build nor drop an [`Error`], so it names the flaw instead.
@@ -52,6 +56,8 @@ impl Quota {
     pub const MAX_WINDOW: Duration = Duration::from_secs(3_660 * 86_400);
     /// The most windows in one quota.
     pub const MAX_WINDOWS: usize = 4;
+    /// How long a shared store keeps a slot in flight whose holder does not renew it.
+    pub(crate) const LEASE: Duration = Duration::from_secs(30);
 
     /// At most `limit` units in any `window`. A limit of 0 refuses everything.
     ///
@@ -97,13 +103,65 @@ impl Quota {
         Self::new(limit, Duration::from_secs(86_400))
     }
 
-    /// Both quotas at once: a request is charged to every window or to none.
+    /// At most `limit` slots held at once, as by open streams.
     ///
-    /// Of two windows with the same length, the lower limit stays.
+    /// A request takes as many slots as it costs. It holds them until its
+    /// [`Charge`](crate::Charge) is settled, refunded or dropped; in the layer, until the response's
+    /// body ends. Nobody knows when that will be, so a refusal says to retry in a second.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), tower_sliding_window::Error> {
+    /// use tower_sliding_window::{Limiter, Quota};
+    ///
+    /// let exports = Limiter::new(Quota::in_flight(1));
+    /// let running = exports.charge("user-7", 1).await?;
+    /// assert!(!exports.charge("user-7", 1).await?.decision().is_allowed());
+    /// drop(running);
+    /// assert!(exports.charge("user-7", 1).await?.decision().is_allowed());
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Panics
     ///
-    /// If that makes more than [`Quota::MAX_WINDOWS`] windows.
+    /// If `limit` is above [`Quota::MAX_LIMIT`].
+    #[track_caller]
+    pub const fn in_flight(limit: u64) -> Self {
+        or_panic(Self::checked_in_flight(limit))
+    }
+
+    /// Bans a key for `length` when one of this quota's windows refuses it.
+    ///
+    /// Until the ban ends, every check of that key is refused, and none of those refusals lengthens
+    /// it. A cost that can never fit starts no ban. [`Limiter::reset`](crate::Limiter::reset) lifts it.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_sliding_window::Quota;
+    ///
+    /// let logins = Quota::new(5, Duration::from_secs(900)).ban(Duration::from_secs(3_600));
+    /// assert_eq!(logins.to_string(), "5/15m, ban 1h");
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If `length` is zero or above [`Quota::MAX_WINDOW`], or this is a quota in flight.
+    #[must_use]
+    #[track_caller]
+    pub const fn ban(self, length: Duration) -> Self {
+        or_panic(self.checked_ban(length))
+    }
+
+    /// Both quotas at once: a request is charged to every window or to none.
+    ///
+    /// Of two windows with the same length, the lower limit stays. Of two bans, the longer stays,
+    /// and any window starts it.
+    ///
+    /// # Panics
+    ///
+    /// If that makes more than [`Quota::MAX_WINDOWS`] windows, or joins windows to a quota in
+    /// flight. For that, join [layers](crate::SlidingWindowLayer::and) or
+    /// [asks](crate::Limiter::charge_all).
     #[must_use]
     #[track_caller]
     pub const fn and(self, other: Self) -> Self {
@@ -128,17 +186,39 @@ impl Quota {
     ///
     /// # Panics
     ///
-    /// If `slot` is zero, or longer than every window.
+    /// If `slot` is zero or longer than every window, or this is a quota in flight.
     #[must_use]
     #[track_caller]
     pub const fn resolution(self, slot: Duration) -> Self {
         or_panic(self.checked_resolution(slot))
     }
 
-    /// The windows, shortest first.
+    /// The windows, shortest first. A quota in flight has one, as long as a slot's lease.
     #[inline]
     pub const fn windows(&self) -> &[Window] {
-        self.windows.split_at(self.count).0
+        self.windows.split_at(self.count as usize).0
+    }
+
+    /// Whether this was made by [`Quota::in_flight`].
+    #[inline]
+    pub const fn is_in_flight(&self) -> bool {
+        self.is_in_flight
+    }
+
+    /// What was given to [`Quota::ban`].
+    pub const fn ban_length(&self) -> Option<Duration> {
+        if self.ban == 0 { None } else { Some(Duration::from_nanos(self.ban)) }
+    }
+
+    /// The most that one request can cost.
+    pub(crate) fn smallest_limit(&self) -> u64 {
+        self.windows().iter().map(Window::limit).min().unwrap_or(0)
+    }
+
+    /// This quota with no ban, and with less room in the window at `index`.
+    pub(crate) fn lowered(mut self, index: usize, by: u64) -> Self {
+        self.windows[index].limit -= by;
+        Self { ban: 0, ..self }
     }
 
     /// Whether `cost` would be admitted into an empty log.
@@ -148,7 +228,7 @@ impl Quota {
 
     #[inline]
     pub(crate) const fn longest(&self) -> &Window {
-        &self.windows[self.count - 1]
+        &self.windows[self.count as usize - 1]
     }
 
     #[inline]
@@ -158,7 +238,7 @@ impl Quota {
 
     /// The most slots that the windows can have in use, in a log that keeps `length` of history.
     pub(crate) fn slots_in(&self, length: Nanos) -> u64 {
-        let shorter = self.windows()[..self.count - 1].iter().map(|w| (w.length, w.slot));
+        let shorter = self.windows()[..self.count as usize - 1].iter().map(|w| (w.length, w.slot));
         let spans = shorter.chain([(length, self.longest().slot)]);
         spans.filter_map(|(length, slot)| Some(length.checked_div(slot)? + 2)).sum()
     }
@@ -176,12 +256,36 @@ impl Quota {
         let length = window.as_nanos() as Nanos;
         let mut windows = [Window::UNUSED; Self::MAX_WINDOWS];
         windows[0] = Window { limit, length, slot: 0 };
-        Ok(Self { windows, count: 1, retention: Retention::of(windows.split_at(1).0) })
+        let retention = Retention::of(windows.split_at(1).0);
+        Ok(Self { windows, count: 1, is_in_flight: false, retention, ban: 0 })
     }
 
-    const fn checked_and(mut self, other: Self) -> Checked {
+    const fn checked_in_flight(limit: u64) -> Checked {
+        match Self::checked_new(limit, Self::LEASE) {
+            Ok(quota) => Ok(Self { is_in_flight: true, ..quota }),
+            flawed => flawed,
+        }
+    }
+
+    const fn checked_ban(self, length: Duration) -> Checked {
+        if self.is_in_flight {
+            return Err("a quota in flight has no window that could start a ban");
+        }
+        if length.is_zero() || length.as_nanos() > Self::MAX_WINDOW.as_nanos() {
+            return Err("a ban must be longer than zero, and at most ten years (3660 days)");
+        }
+        Ok(Self { ban: length.as_nanos() as Nanos, ..self })
+    }
+
+    pub(crate) const fn checked_and(mut self, other: Self) -> Checked {
+        if self.is_in_flight != other.is_in_flight {
+            return Err("a quota in flight cannot be joined to windows; join layers or asks");
+        }
+        if other.ban > self.ban {
+            self.ban = other.ban;
+        }
         let mut next = 0;
-        while next < other.count {
+        while next < other.count as usize {
             if !self.insert(other.windows[next]) {
                 return Err("a quota has at most four windows");
             }
@@ -191,11 +295,11 @@ impl Quota {
     }
 
     const fn insert(&mut self, window: Window) -> bool {
-        let mut at = 0;
-        while at < self.count && self.windows[at].length < window.length {
+        let (mut at, count) = (0, self.count as usize);
+        while at < count && self.windows[at].length < window.length {
             at += 1;
         }
-        if at < self.count && self.windows[at].length == window.length {
+        if at < count && self.windows[at].length == window.length {
             let held = self.windows[at];
             if window.limit < held.limit || (window.limit == held.limit && window.slot < held.slot)
             {
@@ -203,10 +307,10 @@ impl Quota {
             }
             return true;
         }
-        if self.count == Self::MAX_WINDOWS {
+        if count == Self::MAX_WINDOWS {
             return false;
         }
-        let mut hole = self.count;
+        let mut hole = count;
         while hole > at {
             self.windows[hole] = self.windows[hole - 1];
             hole -= 1;
@@ -217,6 +321,9 @@ impl Quota {
     }
 
     const fn checked_resolution(mut self, slot: Duration) -> Checked {
+        if self.is_in_flight {
+            return Err("a quota in flight has no window to give a resolution");
+        }
         if slot.is_zero() {
             return Err("a quota's resolution must be longer than zero");
         }
@@ -225,8 +332,8 @@ impl Quota {
         }
         let slot = slot.as_nanos() as Nanos;
         let mut at = 0;
-        while at < self.count {
-            if self.windows[at].length > slot || at + 1 == self.count {
+        while at < self.count as usize {
+            if self.windows[at].length > slot || at + 1 == self.count as usize {
                 self.windows[at].slot = slot;
             }
             at += 1;

@@ -11,6 +11,8 @@ use crate::Error;
 const MAX_TEXT: usize = 512;
 const SHAPE: &str = "expected a count and a window, such as `100/min`";
 const OUT_OF_RANGE: &str = "the window is out of range";
+const NEEDS_UNIT: &str = "the window needs a unit of `ms`, `s`, `min`, `h`, `day` or `week` and \
+                          nothing after it, as in `100/min` or `5/15m`";
 const SECOND: Nanos = 1_000_000_000;
 
 type Flaw = &'static str;
@@ -38,12 +40,34 @@ fn parse(text: &str) -> Result<Quota, Flaw> {
     let text = text.trim().trim_matches(['"', '\'']).replace('\n', ";").to_lowercase();
     let text = text.replace("rps", "/s").replace("rpm", "/min");
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ").replace(" and ", ";");
-    let mut windows = text.split([',', ';']).map(str::trim).filter(|part| !part.is_empty());
-    let first = parse_window(windows.next().ok_or(SHAPE)?)?;
-    windows.try_fold(first, |quota, window| quota.checked_and(parse_window(window)?))
+    let text = text.replace(" then ", ";").replace(" ban ", ";ban ");
+    let parts = text.split([',', ';']).map(str::trim).filter(|part| !part.is_empty());
+    let (bans, windows): (Vec<_>, Vec<_>) = parts.partition(|part| part.contains("ban"));
+    let (first, others) = windows.split_first().ok_or(SHAPE)?;
+    let join = |quota: Quota, window: &&str| quota.checked_and(parse_window(window)?);
+    let quota = others.iter().try_fold(parse_window(first)?, join)?;
+    match bans[..] {
+        [] => Ok(quota),
+        [ban] => quota.checked_ban(parse_ban(ban)?),
+        _ => Err("a quota has at most one ban"),
+    }
+}
+
+fn parse_ban(text: &str) -> Result<Duration, Flaw> {
+    const BAN_SHAPE: &str = "a ban stands by itself and has a length, as in `5/15m, ban 1h`";
+    let length = text.strip_prefix("ban").or(text.strip_suffix("ban")).ok_or(BAN_SHAPE)?;
+    let length = length.trim_start_matches([' ', ':', '=']).trim_start_matches("for ");
+    parse_length(length).map_err(|flaw| if flaw == NEEDS_UNIT { BAN_SHAPE } else { flaw })
 }
 
 fn parse_window(text: &str) -> Result<Quota, Flaw> {
+    const IN_FLIGHT: [&str; 5] = ["in flight", "in-flight", "in_flight", "inflight", "concurrent"];
+    if let Some((count, rest)) = IN_FLIGHT.into_iter().find_map(|word| text.split_once(word)) {
+        return match rest.trim() {
+            "" | "request" | "requests" => Quota::checked_in_flight(parse_count(count)?),
+            _ => Err("a quota in flight has a count and nothing more, as in `4 in flight`"),
+        };
+    }
     let (count, rest) = ["/", "per", " every ", " in ", " a ", " an "]
         .into_iter()
         .find_map(|separator| text.split_once(separator))
@@ -91,8 +115,7 @@ fn parse_length(text: &str) -> Result<Duration, Flaw> {
     match humantime::parse_duration(&format!("{implied_one}{text}")) {
         Ok(length) => Ok(length),
         Err(humantime::DurationError::NumberOverflow) => Err(OUT_OF_RANGE),
-        Err(_) => Err("the window needs a unit of `ms`, `s`, `min`, `h`, `day` or `week` and \
-                       nothing after it, as in `100/min` or `5/15m`"),
+        Err(_) => Err(NEEDS_UNIT),
     }
 }
 
@@ -124,6 +147,9 @@ impl fmt::Display for Span {
 
 impl fmt::Display for Quota {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_in_flight {
+            return write!(f, "{} in flight", self.longest().limit);
+        }
         for (index, window) in self.windows().iter().enumerate() {
             let separator = if index == 0 { "" } else { ", " };
             let span = Span(window.length).to_string();
@@ -138,6 +164,9 @@ impl fmt::Display for Quota {
             if !window.is_exact() {
                 write!(f, " @ {}", Span(window.slot))?;
             }
+        }
+        if self.ban > 0 {
+            write!(f, ", ban {}", Span(self.ban))?;
         }
         Ok(())
     }

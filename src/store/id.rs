@@ -34,7 +34,7 @@ pub struct LogId<'a> {
     pub(crate) name: &'a Name,
     pub(crate) key: Key,
     /// For a reset: how long the limiter's own quota keeps history, and so how long another replica
-    /// may remember this key. Otherwise 0.
+    /// may remember this key. It is 0 if no replica needs to hear of the reset.
     #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     pub(crate) retention: Nanos,
 }

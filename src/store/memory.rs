@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::clock::Clock;
 use super::table::{Entry, Table};
-use super::{LogId, Receipt, Reply, Store};
+use super::{Check, Extended, LogId, Receipt, Reply, Store, Tally};
 use crate::log::{Log, Stamp};
 use crate::quota::Nanos;
 use crate::{Decision, Quota, Usage};
@@ -101,7 +101,8 @@ impl MemoryStore {
 #[inline]
 fn answer(decision: Decision, stamp: Stamp, reading: Nanos) -> (Decision, Receipt) {
     // The caller waits by the clock, which may be behind the log's time.
-    let wait = decision.wait + (stamp.time - reading);
+    let is_timed = decision.window > 0 || decision.is_banned();
+    let wait = decision.wait + if is_timed { stamp.time - reading } else { 0 };
     (Decision { wait, ..decision }, Receipt([stamp.time, stamp.generation, 0, 0]))
 }
 
@@ -126,12 +127,65 @@ impl Store for MemoryStore {
     }
 
     fn usage(&self, id: LogId<'_>, quota: &Quota) -> Reply<Usage> {
-        let usage = |log: &mut Log, now| log.usage(quota, now);
-        Reply::Ready(Ok(self.entry(id).visit(usage)))
+        let reading = self.clock.now();
+        Reply::Ready(Ok(self.table.entry(id.in_process(), reading).visit(|log, now| {
+            log.expire(now);
+            let by_the_clock =
+                |tally: Tally| Tally { wait_nanos: tally.wait_nanos + now - reading, ..tally };
+            let tallies = log.tallies(quota, 1, now).map(by_the_clock);
+            let ban_left = log.ban_left(if log.banned_until() > now { reading } else { now });
+            Usage::from_tallies(quota, tallies).with_ban(ban_left)
+        })))
     }
 
     fn reset(&self, id: LogId<'_>) -> Reply<()> {
         Reply::Ready(self.entry(id).reset(Log::reset))
+    }
+
+    fn extended(&self) -> Option<&dyn Extended> {
+        Some(self)
+    }
+}
+
+impl Extended for MemoryStore {
+    fn id(&self) -> usize {
+        Arc::as_ptr(&self.table).addr()
+    }
+
+    fn check_all(
+        &self,
+        checks: &[Check<'_>],
+        may_charge: bool,
+    ) -> Reply<Option<Vec<(Decision, Receipt)>>> {
+        let reading = self.clock.now();
+        let keys = checks.iter().map(|check| (check.log.in_process(), check.quota.windows()));
+        let mut answers = Vec::with_capacity(checks.len());
+        self.table.update_all(keys, reading, |logs, now| {
+            for (Check { quota, cost, .. }, log) in checks.iter().zip(&mut *logs) {
+                let decision = log.value.decide(quota, *cost, now);
+                answers.push(answer(decision, log.value.stamp(now), reading));
+            }
+            if may_charge && answers.iter().all(|(decision, _)| decision.is_allowed()) {
+                for (Check { quota, cost, .. }, log) in checks.iter().zip(logs) {
+                    log.value.force_record(quota, *cost, now);
+                }
+            }
+        });
+        Reply::Ready(Ok(Some(answers)))
+    }
+
+    fn record(&self, Check { log: id, quota, cost }: Check<'_>) -> Reply<()> {
+        self.table.force((id.in_process(), quota.windows()), self.clock.now(), |log, now| {
+            log.age(quota, now);
+            log.force_record(quota, cost, now);
+        });
+        Reply::Ready(Ok(()))
+    }
+
+    fn ban(&self, id: LogId<'_>, length: Duration) -> Reply<()> {
+        let ban = |log: &mut Log, now| log.ban_for(length, now);
+        self.table.force((id.in_process(), &[]), self.clock.now(), ban);
+        Reply::Ready(Ok(()))
     }
 }
 

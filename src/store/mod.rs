@@ -5,6 +5,7 @@
 
 mod clock;
 pub mod conformance;
+mod extended;
 #[cfg(feature = "redis")]
 mod fallback;
 mod id;
@@ -18,6 +19,7 @@ use std::future::{Future, IntoFuture};
 use std::pin::Pin;
 use std::sync::Arc;
 
+pub use extended::{Check, Extended};
 pub use id::LogId;
 pub(crate) use id::Name;
 
@@ -67,14 +69,23 @@ pub trait Store: Send + Sync + 'static {
     fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)>;
 
     /// Takes back the admission that `receipt` came with, unless it has expired or the log was
-    /// reset since. A limiter presents each receipt at most once.
+    /// reset since. Unless the store is [`Extended`], each receipt comes at most once, with its
+    /// whole cost.
     fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()>;
 
     /// Counts what each window holds, and changes nothing.
     fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage>;
 
-    /// Empties the log.
+    /// Empties the log, and lifts its ban.
     fn reset(&self, log: LogId<'_>) -> Reply<()>;
+
+    /// The store's other abilities, if it has them. A store that wraps another can pass on that one's.
+    ///
+    /// Without them, a group is charged limit by limit and taken back if one refuses. Estimates,
+    /// bans and quotas in flight fail with [`ErrorKind::Config`](crate::ErrorKind::Config).
+    fn extended(&self) -> Option<&dyn Extended> {
+        None
+    }
 }
 
 /// Lets a program pick its store at run time, as an `Arc<dyn Store>`.
@@ -93,6 +104,10 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     fn reset(&self, log: LogId<'_>) -> Reply<()> {
         S::reset(self, log)
+    }
+
+    fn extended(&self) -> Option<&dyn Extended> {
+        S::extended(self)
     }
 }
 
@@ -115,6 +130,28 @@ impl<T> Reply<T> {
     /// Boxes a future as [`Reply::Later`].
     pub fn later(answer: impl Future<Output = Result<T, Error>> + Send + 'static) -> Self {
         Self::Later(Box::pin(answer))
+    }
+
+    /// The answer, or else the future of it.
+    pub(crate) fn now(self) -> Result<Result<T, Error>, Pending<T>> {
+        match self {
+            Self::Ready(answer) => Ok(answer),
+            Self::Later(answer) => Err(answer),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn and_then<U>(
+        self,
+        next: impl FnOnce(T) -> Result<U, Error> + Send + 'static,
+    ) -> Reply<U>
+    where
+        T: 'static,
+    {
+        match self {
+            Self::Ready(answer) => Reply::Ready(answer.and_then(next)),
+            Self::Later(answer) => Reply::later(async { answer.await.and_then(next) }),
+        }
     }
 }
 

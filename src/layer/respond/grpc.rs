@@ -6,10 +6,10 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{HeaderValue, Method, Response, StatusCode};
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
-use super::problem::{NEVER_FITS, explain};
-use super::text::whole_seconds;
+use super::problem::{explain, explain_refusal};
+use super::text::{Text, whole_millis};
 use crate::{Decision, Error};
 
 const INVALID_ARGUMENT: u16 = 3;
@@ -37,15 +37,12 @@ impl Call {
     }
 
     pub(crate) fn over_limit(&self, decision: &Decision) -> Response<Bytes> {
-        let (message, pushback) = if decision.never_fits() {
-            // A negative pushback tells the client not to retry.
-            (NEVER_FITS.to_owned(), -1)
-        } else {
-            let message =
-                format!("Rate limit exceeded. Retry in {} s.", whole_seconds(decision.wait));
-            (message, decision.wait.div_ceil(1_000_000).try_into().unwrap_or(i32::MAX))
-        };
-        let mut response = self.status(RESOURCE_EXHAUSTED, &message);
+        let mut message = Text::new();
+        explain_refusal(decision, &mut message);
+        // A negative pushback tells the client not to retry.
+        let millis = whole_millis(decision.wait).try_into().unwrap_or(i32::MAX);
+        let pushback = if decision.never_fits() { -1 } else { millis };
+        let mut response = self.status(RESOURCE_EXHAUSTED, message.as_bytes());
         response.headers_mut().insert(PUSHBACK, pushback.into());
         response
     }
@@ -58,19 +55,19 @@ impl Call {
             StatusCode::SERVICE_UNAVAILABLE => UNAVAILABLE,
             _ => INTERNAL,
         };
-        let mut response = self.status(code, &message);
+        let mut response = self.status(code, message.as_bytes());
         if let Some(wait) = error.retry_after() {
             response.headers_mut().insert(PUSHBACK, (wait.as_millis() as u64).into());
         }
         response
     }
 
-    fn status(&self, code: u16, message: &str) -> Response<Bytes> {
+    fn status(&self, code: u16, message: &[u8]) -> Response<Bytes> {
         let mut response = Response::new(Bytes::new());
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(self.0));
         headers.insert("grpc-status", code.into());
-        if let Ok(message) = utf8_percent_encode(message, NOT_PLAIN).to_string().try_into() {
+        if let Ok(message) = percent_encode(message, NOT_PLAIN).to_string().try_into() {
             headers.insert("grpc-message", message);
         }
         response

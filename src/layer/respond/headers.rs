@@ -5,14 +5,17 @@ use std::time::Duration;
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::text::{Text, whole_seconds};
-use crate::{Decision, Quota};
+use super::report::Report;
+use super::text::{Text, whole_millis, whole_seconds};
+use crate::Decision;
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 const STATE: HeaderName = HeaderName::from_static("ratelimit");
 const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 const X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
 /// Which rate limit headers responses carry. A 429 has `Retry-After` in every style.
 ///
@@ -36,99 +39,137 @@ pub enum Headers {
     XRateLimit,
     /// No rate limit headers.
     None,
+    /// `x-ratelimit-limit-<name>`, `x-ratelimit-remaining-<name>`, and `x-ratelimit-reset-<name>` as
+    /// in `1m30s`. Limiters named `requests` and `tokens` give the fields of OpenAI's API.
+    ///
+    /// A 429 also has `retry-after-ms`, or `x-should-retry: false` if the request can never fit.
+    OpenAi,
 }
 
-/// A decision, with what it takes to describe it.
-pub(crate) struct Report<'a> {
-    pub(crate) limiter: &'a str,
-    pub(crate) quota: &'a Quota,
-    pub(crate) decision: &'a Decision,
-}
-
-impl Report<'_> {
-    pub(crate) fn write(&self, style: Headers, headers: &mut HeaderMap) {
-        match style {
-            Headers::Draft11 => self.write_ietf(";r=", ";t=", headers),
-            Headers::Draft12 => self.write_ietf(";a=", ";w=", headers),
-            Headers::XRateLimit => self.write_legacy(headers),
-            Headers::None => {}
+/// Writes each limit's fields, in its own style.
+pub(crate) fn write(reports: &mut [Report<'_>], headers: &mut HeaderMap) {
+    if reports.iter().any(|report| ietf_keys(report.style).is_some()) {
+        write_ietf(reports, headers);
+    }
+    for report in reports {
+        match report.style {
+            Headers::XRateLimit => write_legacy(report, headers),
+            Headers::OpenAi => write_openai(report, headers),
+            Headers::Draft11 | Headers::Draft12 | Headers::None => {}
         }
     }
+}
 
-    fn write_ietf(&self, remaining: &str, reset: &str, headers: &mut HeaderMap) {
-        let mut text = Text::new();
-        let copy = self.first_free_copy(headers);
-        for (index, window) in self.quota.windows().iter().enumerate() {
-            text.push(if index == 0 { "" } else { ", " });
-            self.push_name(&mut text, window.length, copy);
+/// What a draft calls the remaining units and the reset time.
+fn ietf_keys(style: Headers) -> Option<(&'static str, &'static str)> {
+    match style {
+        Headers::Draft11 => Some((";r=", ";t=")),
+        Headers::Draft12 => Some((";a=", ";w=")),
+        _ => None,
+    }
+}
+
+fn write_ietf(reports: &mut [Report<'_>], headers: &mut HeaderMap) {
+    let mut text = Text::new();
+    for report in reports.iter_mut().filter(|report| ietf_keys(report.style).is_some()) {
+        while is_name_taken(report, headers) {
+            report.copy += report.namesakes;
+        }
+        for window in report.quota.windows() {
+            report.push_name(text.next_item(), window.length);
             text.push(";q=").number(window.limit);
-            // The draft has no way to state a window that is not whole seconds.
-            if window.length().subsec_nanos() == 0 {
+            if report.quota.is_in_flight() {
+                text.push(";qu=\"concurrent-requests\"");
+            } else if window.length().subsec_nanos() == 0 {
+                // The draft has no way to state a window that is not whole seconds.
                 text.push(";w=").number(window.length().as_secs());
             }
         }
-        append(headers, POLICY, text.take_header());
-
-        self.push_name(&mut text, self.decision.window, copy);
-        text.push(remaining).number(self.decision.remaining);
-        if !self.decision.never_fits() {
-            text.push(reset).number(whole_seconds(self.decision.wait));
-        }
-        append(headers, STATE, text.take_header());
     }
+    append(headers, POLICY, text.take_header());
 
-    /// A window's quoted name: `"api"` alone, or `"api-1s"` and `"api-1d"` for several. A name that
-    /// an inner layer has used becomes `"api-2"`.
-    pub(super) fn push_name(&self, text: &mut Text, window: u64, copy: u64) {
-        text.push("\"").escaped(self.limiter);
-        if copy > 1 {
-            text.push("-").number(copy);
+    for report @ Report { decision, .. } in &*reports {
+        let Some((remaining, reset)) = ietf_keys(report.style) else { continue };
+        report.push_name(text.next_item(), decision.window);
+        text.push(remaining).number(decision.remaining);
+        if decision.has_reset() {
+            text.push(reset).number(whole_seconds(decision.wait));
         }
-        if self.quota.windows().len() > 1 {
-            text.push("-").span(window);
-        }
-        text.push("\"");
     }
+    append(headers, STATE, text.take_header());
+}
 
-    fn first_free_copy(&self, headers: &HeaderMap) -> u64 {
-        if !headers.contains_key(POLICY) {
-            return 1;
-        }
-        let is_taken = |window: u64, copy: u64| {
+/// Whether an inner layer has used one of this limit's names.
+fn is_name_taken(report: &Report<'_>, headers: &HeaderMap) -> bool {
+    headers.get_all(POLICY).iter().any(|line| {
+        report.quota.windows().iter().any(|window| {
             let mut name = Text::new();
-            self.push_name(&mut name, window, copy);
+            report.push_name(&mut name, window.length);
             let name = name.as_bytes();
-            headers.get_all(POLICY).iter().any(|line| {
-                line.as_bytes().windows(name.len()).any(|part| part.eq_ignore_ascii_case(name))
-            })
-        };
-        let is_free = |&copy: &u64| !self.quota.windows().iter().any(|w| is_taken(w.length, copy));
-        (1..u64::MAX).find(is_free).unwrap_or(1)
-    }
+            line.as_bytes().windows(name.len()).any(|part| part.eq_ignore_ascii_case(name))
+        })
+    })
+}
 
-    /// These fields hold one limit, so of stacked layers the tightest speaks.
-    fn write_legacy(&self, headers: &mut HeaderMap) {
-        let number = |name| headers.get(name)?.to_str().ok()?.parse::<u64>().ok();
-        let reset = whole_seconds(self.decision.wait);
-        let inner_is_tighter = number(X_REMAINING).is_some_and(|inner| {
-            (inner, reset) <= (self.decision.remaining, number(X_RESET).unwrap_or(u64::MAX))
+fn number_in(headers: &HeaderMap, name: &HeaderName) -> Option<u64> {
+    headers.get(name)?.to_str().ok()?.parse().ok()
+}
+
+/// These fields hold one limit, so of several the tightest speaks.
+fn write_legacy(Report { decision, .. }: &Report<'_>, headers: &mut HeaderMap) {
+    let reset = whole_seconds(decision.wait);
+    let other_is_tighter = number_in(headers, &X_REMAINING).is_some_and(|other| {
+        (other, reset) <= (decision.remaining, number_in(headers, &X_RESET).unwrap_or(u64::MAX))
+    });
+    if !other_is_tighter {
+        let reset = decision.has_reset().then(|| reset.into());
+        replace(headers, [X_LIMIT, X_REMAINING, X_RESET], decision, reset);
+    }
+}
+
+/// An upstream or an inner layer may have written the same fields. Then the tightest speaks.
+fn write_openai(report @ Report { decision, .. }: &Report<'_>, headers: &mut HeaderMap) {
+    let mut text = Text::new();
+    let names =
+        ["x-ratelimit-limit-", "x-ratelimit-remaining-", "x-ratelimit-reset-"].map(|start| {
+            report.push_copy(text.push(start).token(report.limiter));
+            text.take_header_name()
         });
-        if inner_is_tighter {
-            return;
-        }
-        let _ = headers.try_insert(X_LIMIT, self.decision.limit.into());
-        let _ = headers.try_insert(X_REMAINING, self.decision.remaining.into());
-        if !self.decision.never_fits() {
-            let _ = headers.try_insert(X_RESET, reset.into());
+    let [Some(limit), Some(remaining), Some(reset)] = names else { return };
+    if number_in(headers, &remaining).is_none_or(|other| other >= decision.remaining) {
+        let wait = text.go_duration(decision.wait).take_header().filter(|_| decision.has_reset());
+        replace(headers, [limit, remaining, reset], decision, wait);
+    }
+}
+
+fn replace(
+    headers: &mut HeaderMap,
+    [limit, remaining, reset]: [HeaderName; 3],
+    decision: &Decision,
+    wait: Option<HeaderValue>,
+) {
+    let _ = headers.try_insert(limit, decision.limit.into());
+    let _ = headers.try_insert(remaining, decision.remaining.into());
+    match wait {
+        Some(wait) => drop(headers.try_insert(reset, wait)),
+        None => drop(headers.remove(reset)),
+    }
+}
+
+/// Leaves a wait that the user's hook has set.
+pub(crate) fn write_retry_after(wait: Duration, with_millis: bool, headers: &mut HeaderMap) {
+    if !headers.contains_key(RETRY_AFTER) {
+        let wait = wait.as_nanos() as u64;
+        append(headers, RETRY_AFTER, Some(whole_seconds(wait).into()));
+        if with_millis && !headers.contains_key(RETRY_AFTER_MS) {
+            append(headers, RETRY_AFTER_MS, Some(whole_millis(wait).into()));
         }
     }
 }
 
-/// Leaves a value that the user's hook has set.
-pub(crate) fn write_retry_after(wait: Option<Duration>, headers: &mut HeaderMap) {
-    if let Some(wait) = wait.filter(|_| !headers.contains_key(RETRY_AFTER)) {
-        append(headers, RETRY_AFTER, Some(whole_seconds(wait.as_nanos() as u64).into()));
-    }
+/// OpenAI's clients retry every 429 unless they are told not to.
+pub(crate) fn forbid_retry(headers: &mut HeaderMap) {
+    let _ = headers.try_insert(SHOULD_RETRY, HeaderValue::from_static("false"));
 }
 
 /// A response whose header map is at its maximum size goes without, where `append` would panic.

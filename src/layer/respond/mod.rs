@@ -3,4 +3,5 @@
 pub(super) mod grpc;
 pub(super) mod headers;
 pub(super) mod problem;
+pub(super) mod report;
 mod text;

@@ -4,38 +4,42 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, StatusCode};
 
-use super::headers::Report;
+use super::report::Report;
 use super::text::{Text, whole_seconds};
-use crate::{Error, ErrorKind};
+use crate::{Decision, Error, ErrorKind};
 
-pub(crate) const NEVER_FITS: &str =
-    "The request costs more than the quota allows, so it can never fit.";
+const NEVER_FITS: &str = "The request costs more than the quota allows, so it can never fit.";
 
 /// The 429, with an RFC 9457 body of the type that the `RateLimit` draft registers.
-pub(crate) fn over_limit(report: &Report<'_>) -> Response<Bytes> {
-    let decision = report.decision;
+pub(crate) fn over_limit(decision: &Decision, reports: &[Report<'_>]) -> Response<Bytes> {
     let mut body = Text::new();
     body.push(concat!(
         r#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#,
         r#""title":"Too Many Requests","status":429,"detail":""#,
     ));
-    if decision.never_fits() {
-        body.push(NEVER_FITS);
-    } else {
-        body.push("Rate limit exceeded. Retry in ")
-            .number(whole_seconds(decision.wait))
-            .push(" s.");
-    }
+    explain_refusal(decision, &mut body);
     let mut separator = r#"","violated-policies":["#;
-    for (index, window) in report.quota.windows().iter().enumerate() {
-        if decision.violates(index) {
-            report.push_name(body.push(separator), window.length, 1);
-            separator = ",";
+    for report in reports.iter().filter(|report| !report.decision.is_allowed()) {
+        for (index, window) in report.quota.windows().iter().enumerate() {
+            // A ban stops every window.
+            if report.decision.violates(index) || report.decision.is_banned() {
+                report.push_name(body.push(separator), window.length);
+                separator = ",";
+            }
         }
     }
     body.push("]}");
 
     problem(StatusCode::TOO_MANY_REQUESTS, body.into_body())
+}
+
+pub(super) fn explain_refusal(decision: &Decision, text: &mut Text) {
+    if decision.never_fits() {
+        text.push(NEVER_FITS);
+    } else {
+        text.push(if decision.is_banned() { "Banned for now." } else { "Rate limit exceeded." });
+        text.push(" Retry in ").number(whole_seconds(decision.wait)).push(" s.");
+    }
 }
 
 /// The answer when no decision could be made.

@@ -1,7 +1,7 @@
 //! Builds header values and bodies without `fmt`, which would cost more than the decision.
 
 use bytes::Bytes;
-use http::HeaderValue;
+use http::{HeaderName, HeaderValue};
 
 use crate::quota::{Nanos, Span};
 
@@ -21,6 +21,46 @@ impl Text {
     #[inline]
     pub(super) fn number(&mut self, number: u64) -> &mut Self {
         self.push(itoa::Buffer::new().format(number))
+    }
+
+    /// Starts an item of a list.
+    #[inline]
+    pub(super) fn next_item(&mut self) -> &mut Self {
+        if self.0.is_empty() { self } else { self.push(", ") }
+    }
+
+    /// A time as Go prints it, such as `20ms`, `1.5s` or `6m0s`, rounded up to a millisecond.
+    pub(super) fn go_duration(&mut self, time: Nanos) -> &mut Self {
+        let millis = whole_millis(time);
+        if millis < 1_000 {
+            return self.number(millis).push("ms");
+        }
+        let (seconds, fraction) = (millis / 1_000, millis % 1_000);
+        if seconds >= 3_600 {
+            self.number(seconds / 3_600).push("h");
+        }
+        if seconds >= 60 {
+            self.number(seconds / 60 % 60).push("m");
+        }
+        self.number(seconds % 60);
+        if fraction > 0 {
+            let mut with_leading_zeros = itoa::Buffer::new();
+            self.push(".")
+                .push(with_leading_zeros.format(1_000 + fraction)[1..].trim_end_matches('0'));
+        }
+        self.push("s")
+    }
+
+    /// Text for a part of a header's name. Each run of what a name cannot hold becomes a `-`.
+    pub(super) fn token(&mut self, text: &str) -> &mut Self {
+        for byte in text.bytes() {
+            if byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
+                self.0.push(byte);
+            } else if self.0.last() != Some(&b'-') {
+                self.0.push(b'-');
+            }
+        }
+        self
     }
 
     pub(super) fn span(&mut self, length: Nanos) -> &mut Self {
@@ -57,9 +97,19 @@ impl Text {
         self.0.clear();
         value
     }
+
+    pub(super) fn take_header_name(&mut self) -> Option<HeaderName> {
+        let name = HeaderName::from_bytes(&self.0).ok();
+        self.0.clear();
+        name
+    }
 }
 
 /// Rounded up, so that waiting this long is always enough.
 pub(super) fn whole_seconds(wait: Nanos) -> u64 {
     wait.div_ceil(1_000_000_000)
+}
+
+pub(super) fn whole_millis(wait: Nanos) -> u64 {
+    wait.div_ceil(1_000_000)
 }

@@ -12,13 +12,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::credentials::Credentials;
-use self::replica::{Names, Replica};
-use self::script::Request;
+use self::replica::Replica;
+use self::script::{Call, Request};
 pub use self::settings::OnFailure;
 use self::settings::Settings;
 use self::url::Target;
 use super::clock::Clock;
-use super::{LogId, Receipt, Reply, Store};
+use super::fallback::LocalCheck;
+use super::{Check, Extended, LogId, Receipt, Reply, Store};
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::{Decision, Error, Quota, Usage};
@@ -191,30 +192,73 @@ impl RedisStore {
         Self(Arc::new(Replica::new(settings)))
     }
 
-    fn names(&self, log: LogId<'_>) -> Names {
-        Names { key: script::key_name(&self.0.settings.prefix, log), local: log.in_process() }
+    fn key(&self, log: LogId<'_>) -> String {
+        script::key_name(&self.0.settings.prefix, log)
     }
+}
+
+fn local(check: &Check<'_>) -> LocalCheck {
+    LocalCheck { id: check.log.in_process(), quota: *check.quota, cost: check.cost }
 }
 
 impl Store for RedisStore {
     fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
-        let (replica, names, quota) = (self.0.clone(), self.names(log), *quota);
-        Reply::later(async move { replica.check(names, &quota, cost).await })
+        let (replica, check) = (self.0.clone(), local(&Check { log, quota, cost }));
+        let call = Call::new(self.key(log), Request::check(quota, cost));
+        // A call with one key is never turned back.
+        Reply::later(async move { Ok(replica.check(call, std::slice::from_ref(&check)).await?[0]) })
     }
 
     fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
-        self.0.refund(self.names(log), receipt, cost)
+        self.0.refund(self.key(log), log.in_process(), receipt, cost)
     }
 
     fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
-        let (replica, names, quota) = (self.0.clone(), self.names(log), *quota);
-        Reply::later(async move { replica.usage(names, &quota).await })
+        let (replica, key) = (self.0.clone(), self.key(log));
+        let check = local(&Check { log, quota, cost: 1 });
+        Reply::later(async move { replica.usage(&key, &check).await })
     }
 
     fn reset(&self, log: LogId<'_>) -> Reply<()> {
-        let (replica, names, request) =
-            (self.0.clone(), self.names(log), Request::reset(log.retention));
-        Reply::later(async move { replica.reset(names, request).await })
+        let (replica, key, id) = (self.0.clone(), self.key(log), log.in_process());
+        let request = Request::reset(log.retention);
+        Reply::later(async move { replica.reset(&key, id, request).await })
+    }
+
+    fn extended(&self) -> Option<&dyn Extended> {
+        Some(self)
+    }
+}
+
+impl Extended for RedisStore {
+    fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    fn check_all(
+        &self,
+        checks: &[Check<'_>],
+        may_charge: bool,
+    ) -> Reply<Option<Vec<(Decision, Receipt)>>> {
+        if checks.is_empty() {
+            return Reply::Ready(Ok(Some(Vec::new())));
+        }
+        let request =
+            |check: &Check| (self.key(check.log), Request::check(check.quota, check.cost));
+        let call = Call::of(checks.iter().map(request).collect(), may_charge);
+        let (replica, checks) = (self.0.clone(), checks.iter().map(local).collect::<Vec<_>>());
+        Reply::later(async move {
+            let answers = replica.check(call, &checks).await?;
+            Ok((!answers.is_empty()).then(|| answers.to_vec()))
+        })
+    }
+
+    fn record(&self, check: Check<'_>) -> Reply<()> {
+        self.0.record(self.key(check.log), &local(&check))
+    }
+
+    fn ban(&self, log: LogId<'_>, length: Duration) -> Reply<()> {
+        self.0.ban(self.key(log), log.in_process(), length)
     }
 }
 

@@ -1,17 +1,23 @@
 //! One replica's side of each call: it asks Redis, and adds what the fallback knows.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use super::client::{Call, Client};
-use super::script::{Answer, Request};
+use super::client::Client;
+use super::script::{Answer, Answers, Call, Request};
 use super::settings::{OnFailure, Settings};
+use crate::few::Few;
 use crate::log::Stamp;
 use crate::store::clock::Clock;
-use crate::store::fallback::{Fallback, NOT_RECORDED};
+use crate::store::fallback::{Fallback, LocalCheck, NOT_RECORDED, Verdict};
 use crate::store::id::LocalId;
 use crate::store::{Receipt, Reply, Tally};
 use crate::telemetry::{self, Throttle};
-use crate::{Decision, Error, ErrorKind, Quota, Usage};
+use crate::{Decision, Error, ErrorKind, Usage};
+
+/// A receipt holds Redis's stamp and then this replica's. In place of Redis's generation, this
+/// means that the time is a lease's id, and 0 that Redis has no entry.
+const LEASED: u64 = u64::MAX;
 
 pub(super) struct Replica {
     pub(super) settings: Arc<Settings>,
@@ -20,12 +26,6 @@ pub(super) struct Replica {
     local_lines: Throttle,
     shed_lines: Throttle,
     loss_lines: Throttle,
-}
-
-/// A log's two names: in Redis, and in this process.
-pub(super) struct Names {
-    pub(super) key: String,
-    pub(super) local: LocalId,
 }
 
 impl Replica {
@@ -51,16 +51,27 @@ impl Replica {
         Ok(self.client.get_or_init(|| client))
     }
 
-    /// Local memory is kept only where it can be needed: in an outage, or after an eviction.
+    /// Local memory is kept only where it can be needed: in an outage, after an eviction, or once
+    /// there has been a ban.
     fn fallback(&self) -> Option<&Fallback> {
-        let Settings { on_failure, max_local_bytes, clock, .. } = &*self.settings;
-        let is_needed = *on_failure == OnFailure::LimitLocally
+        let is_needed = self.settings.on_failure == OnFailure::LimitLocally
             || self.client.get().is_some_and(Client::may_evict);
-        let start = || Fallback::new(*max_local_bytes, clock.clone().unwrap_or_else(Clock::tokio));
-        is_needed.then(|| self.fallback.get_or_init(start))
+        if is_needed { Some(self.start_fallback()) } else { self.fallback.get() }
     }
 
-    async fn call(&self, call: Arc<Call>) -> Result<Answer, Error> {
+    fn start_fallback(&self) -> &Fallback {
+        let Settings { max_local_bytes, clock, .. } = &*self.settings;
+        let start = || Fallback::new(*max_local_bytes, clock.clone().unwrap_or_else(Clock::tokio));
+        self.fallback.get_or_init(start)
+    }
+
+    /// The fallback that must hear these answers, if there is one.
+    fn fallback_for(&self, answers: &[Answer]) -> Option<&Fallback> {
+        let has_ban = answers.iter().any(|answer| !answer.ban_left().is_zero());
+        if has_ban { Some(self.start_fallback()) } else { self.fallback() }
+    }
+
+    async fn call(&self, call: Arc<Call>) -> Result<Answers, Error> {
         let answer = self.client()?.send(call).await;
         if let Err(error) = &answer
             && error.kind() == ErrorKind::StoreBusy
@@ -71,67 +82,108 @@ impl Replica {
         answer
     }
 
-    pub(super) async fn check(
-        &self,
-        names: Names,
-        quota: &Quota,
-        cost: u64,
-    ) -> Result<(Decision, Receipt), Error> {
-        let call = Call::new(names.key, Request::check(quota, cost));
-        let answer = match self.call(call.clone()).await {
-            Ok(answer) => answer,
-            Err(error) => return self.decide_alone(names.local, quota, cost, error),
-        };
-        let confirmed = match self.fallback() {
-            Some(fallback) => {
-                self.look_for_loss(fallback, names.local, &call.key, &answer).await;
-                fallback
-                    .confirm(names.local, (quota, cost), answer.tallies(), answer.sighting())
-                    .ok()
-            }
-            None => None,
-        };
-        let from_redis = || (Decision::from_tallies(quota, cost, answer.tallies()), NOT_RECORDED);
-        let (decision, local) = confirmed.unwrap_or_else(from_redis);
-        if !decision.is_allowed()
-            && let Some(refund) = call.undo(&answer)
-        {
-            // The refusal is this replica's, so Redis's charge goes. It needs no waiting for.
-            drop(self.client()?.send(refund));
-        }
-        Ok((decision, receipt(answer.stamp(), local)))
+    async fn call_one(&self, key: &str, request: Request) -> Result<Answer, Error> {
+        let answers = self.call(Call::new(key.to_owned(), request)).await?;
+        Ok(answers.first().cloned().unwrap_or_default())
     }
 
+    /// Runs a `call` of `checks`. There are no answers if its keys cannot be in one run.
+    pub(super) async fn check(
+        &self,
+        call: Arc<Call>,
+        checks: &[LocalCheck],
+    ) -> Result<Few<(Decision, Receipt)>, Error> {
+        let (verdicts, answers) = match self.call(call.clone()).await {
+            Ok(answers) if answers.is_empty() => return Ok(Few::default()),
+            Ok(answers) => (self.confirm(&call, checks, &answers).await, answers),
+            Err(error) => (self.decide_alone(checks, call.may_charge, error)?, Answers::default()),
+        };
+        let is_admitted = verdicts.iter().all(|verdict| verdict.decision.is_allowed());
+        if !is_admitted {
+            // If the refusal is this replica's, Redis's charge goes. It needs no waiting for.
+            call.undo(&answers).into_iter().for_each(|refund| drop(self.owe(refund)));
+        }
+        let answer = |(at, (check, verdict)): (usize, (&LocalCheck, &Verdict))| {
+            let (key, entry) = (&call.requests[at].0, answers.get(at).map(Answer::stamp));
+            if let Some(length) = check.quota.ban_length().filter(|_| verdict.starts_ban) {
+                drop(self.owe(Call::new(key.clone(), Request::ban(length))));
+            }
+            let Stamp { mut time, mut generation } = entry.unwrap_or_default();
+            if is_admitted
+                && call.may_charge
+                && check.quota.is_in_flight()
+                && check.cost > 0
+                && let Some(client) = self.client.get()
+            {
+                (time, generation) = (client.leases.take(key.clone(), check.cost, entry), LEASED);
+            }
+            let local = verdict.stamp;
+            (verdict.decision, Receipt([time, generation, local.time, local.generation]))
+        };
+        Ok(checks.iter().zip(verdicts.iter()).enumerate().map(answer).collect())
+    }
+
+    async fn confirm(
+        &self,
+        call: &Call,
+        checks: &[LocalCheck],
+        answers: &[Answer],
+    ) -> Few<Verdict> {
+        let Some(fallback) = self.fallback_for(answers) else {
+            let from_redis = |(check, answer): (&LocalCheck, &Answer)| {
+                let decision = Decision::from_tallies(&check.quota, check.cost, answer.tallies());
+                Verdict::new(decision, NOT_RECORDED)
+            };
+            return checks.iter().zip(answers).map(from_redis).collect();
+        };
+        for (((key, _), check), answer) in call.requests.iter().zip(checks).zip(answers) {
+            if fallback.notices_loss(check.id, answer.sighting()) {
+                Box::pin(self.explain_loss(fallback, check.id, key)).await;
+            }
+        }
+        let heard: Few<_> = answers.iter().map(Answer::heard).collect();
+        fallback.confirm(checks, &heard, call.may_charge)
+    }
+
+    /// Under every policy, a ban that this replica has seen holds.
     fn decide_alone(
         &self,
-        id: LocalId,
-        quota: &Quota,
-        cost: u64,
+        checks: &[LocalCheck],
+        may_charge: bool,
         cause: Error,
-    ) -> Result<(Decision, Receipt), Error> {
-        let (decision, stamp) = match (self.settings.on_failure, cause.kind(), self.fallback()) {
-            (OnFailure::LimitLocally, ErrorKind::StoreUnavailable, Some(fallback)) => {
-                fallback.check(id, quota, cost)?
-            }
-            (OnFailure::Allow, ErrorKind::StoreUnavailable | ErrorKind::StoreBusy, _) => {
+    ) -> Result<Few<Verdict>, Error> {
+        let by_bans_only = || -> Few<_> {
+            let decide = |LocalCheck { id, quota, cost }: &LocalCheck| {
                 let empty = quota.windows().iter().map(|w| Tally { used: 0, wait_nanos: w.length });
-                (Decision::from_tallies(quota, cost, empty), NOT_RECORDED)
+                let ban_left = self.fallback().map(|it| it.ban_left(*id)).unwrap_or_default();
+                let decision = Decision::from_tallies(quota, *cost, empty).with_ban(ban_left);
+                Verdict::new(decision, NOT_RECORDED)
+            };
+            checks.iter().map(decide).collect()
+        };
+        let mut verdicts = match (self.settings.on_failure, cause.kind()) {
+            (OnFailure::LimitLocally, ErrorKind::StoreUnavailable) => {
+                self.start_fallback().check(checks, may_charge)
             }
+            (OnFailure::Allow, ErrorKind::StoreUnavailable | ErrorKind::StoreBusy) => {
+                by_bans_only()
+            }
+            (OnFailure::Refuse, ErrorKind::StoreUnavailable) => Some(by_bans_only())
+                .filter(|verdicts| verdicts.iter().any(|it| it.decision.is_banned()))
+                .ok_or_else(|| cause.clone())?,
             _ => return Err(cause),
         };
         if let Some(checks) = self.local_lines.count(1) {
             tracing::warn!(checks, "this replica is deciding by itself: {cause}");
         }
-        Ok((decision.into_local(cause.kind()), receipt(Stamp::default(), stamp)))
+        verdicts.iter_mut().for_each(|it| it.decision = it.decision.into_local(cause.kind()));
+        Ok(verdicts)
     }
 
     /// A log that has gone early was evicted, unless the server says that it never evicts. Then
     /// someone removed it or the server lost its data, and Redis's word stands.
-    async fn look_for_loss(&self, fallback: &Fallback, id: LocalId, key: &str, answer: &Answer) {
-        if !fallback.notices_loss(id, answer.sighting()) {
-            return;
-        }
-        let asked = self.call(Call::new(key.to_owned(), Request::eviction_policy())).await;
+    async fn explain_loss(&self, fallback: &Fallback, id: LocalId, key: &str) {
+        let asked = self.call_one(key, Request::eviction_policy()).await;
         let policy = asked.map(|answer| answer.eviction_policy()).unwrap_or_default();
         if !policy.may_evict() {
             return;
@@ -146,43 +198,68 @@ impl Replica {
         }
     }
 
-    /// The refund is on its way when this returns.
-    pub(super) fn refund(&self, names: Names, receipt: Receipt, cost: u64) -> Reply<()> {
-        let Receipt([time, generation, local_time, local_generation]) = receipt;
-        if let Some(fallback) = self.fallback() {
-            fallback.refund(
-                names.local,
-                Stamp { time: local_time, generation: local_generation },
-                cost,
-            );
-        }
-        if generation == 0 || cost == 0 {
-            return Reply::Ready(Ok(()));
-        }
-        let call = Call::new(names.key, Request::refund(cost, Stamp { time, generation }));
+    /// The call is on its way when this returns, and waits out an outage.
+    fn owe(&self, call: Arc<Call>) -> Reply<()> {
         let answer = self.client().map(|client| client.send(call));
         Reply::later(async { answer?.await.map(drop) })
     }
 
-    pub(super) async fn usage(&self, names: Names, quota: &Quota) -> Result<Usage, Error> {
-        let call = Call::new(names.key, Request::usage(quota));
-        let answer = self.call(call.clone()).await?;
-        let mut counts: Vec<_> = answer.tallies().map(|tally| tally.used).collect();
+    pub(super) fn refund(
+        &self,
+        key: String,
+        id: LocalId,
+        receipt: Receipt,
+        cost: u64,
+    ) -> Reply<()> {
+        let Receipt([time, generation, local_time, local_generation]) = receipt;
         if let Some(fallback) = self.fallback() {
-            self.look_for_loss(fallback, names.local, &call.key, &answer).await;
-            fallback.confirm_usage(names.local, quota, &mut counts, answer.sighting());
+            fallback.refund(id, Stamp { time: local_time, generation: local_generation }, cost);
         }
-        Ok(Usage::from_counts(quota, counts))
+        let entry = match generation {
+            0 => None,
+            LEASED => self.client.get().and_then(|client| client.leases.release(time, cost)),
+            _ => Some(Stamp { time, generation }),
+        };
+        match entry.filter(|_| cost > 0) {
+            Some(entry) => self.owe(Call::new(key, Request::refund(cost, entry))),
+            None => Reply::Ready(Ok(())),
+        }
     }
 
-    pub(super) async fn reset(&self, names: Names, request: Request) -> Result<(), Error> {
-        let forgotten = self.fallback().map_or(Ok(()), |fallback| fallback.reset(names.local));
-        self.call(Call::new(names.key, request)).await?;
+    pub(super) fn record(&self, key: String, check: &LocalCheck) -> Reply<()> {
+        self.fallback().inspect(|fallback| fallback.record(check));
+        self.owe(Call::new(key, Request::record(&check.quota, check.cost)))
+    }
+
+    pub(super) fn ban(self: &Arc<Self>, key: String, id: LocalId, length: Duration) -> Reply<()> {
+        let (replica, began) = (self.clone(), tokio::time::Instant::now());
+        self.start_fallback().ban(id, length);
+        self.owe(Call::new(key, Request::ban(length))).and_then(move |()| {
+            // An answer that was on its way meanwhile has shown the key as not banned.
+            replica.start_fallback().ban(id, length.saturating_sub(began.elapsed()));
+            Ok(())
+        })
+    }
+
+    pub(super) async fn usage(&self, key: &str, check: &LocalCheck) -> Result<Usage, Error> {
+        let answer = self.call_one(key, Request::usage(&check.quota)).await?;
+        let Some(fallback) = self.fallback_for(std::slice::from_ref(&answer)) else {
+            return Ok(Usage::from_tallies(&check.quota, answer.tallies()));
+        };
+        if fallback.notices_loss(check.id, answer.sighting()) {
+            self.explain_loss(fallback, check.id, key).await;
+        }
+        Ok(fallback.confirm_usage(check, &answer.heard()))
+    }
+
+    pub(super) async fn reset(
+        &self,
+        key: &str,
+        id: LocalId,
+        request: Request,
+    ) -> Result<(), Error> {
+        let forgotten = self.fallback().map_or(Ok(()), |fallback| fallback.reset(id));
+        self.call_one(key, request).await?;
         forgotten
     }
-}
-
-/// A receipt holds Redis's stamp and then this replica's. Redis never gives out generation 0.
-fn receipt(shared: Stamp, local: Stamp) -> Receipt {
-    Receipt([shared.time, shared.generation, local.time, local.generation])
 }

@@ -1,7 +1,6 @@
 //! Reads and changes one key's value, within the table's cap.
 
 use std::hash::BuildHasher;
-use std::sync::atomic::Ordering::Relaxed;
 
 use spin::mutex::SpinMutexGuard;
 
@@ -21,14 +20,62 @@ impl<V: Expiring> Table<V> {
     /// Locks the place of a key, whether or not it is known.
     #[inline(always)]
     pub(in crate::store) fn entry(&self, id: LocalId, reading: Nanos) -> Entry<'_, V> {
-        if reading >= self.next_sweep.load(Relaxed) {
-            self.sweep(reading);
-        }
+        self.sweep_if_due(reading);
         let hash = self.hasher.hash_one(id.bits);
         // The shard's own table uses the highest bits.
         let mut shard = self.lock(hash as usize);
         let (now, at) = (shard.advance_to(reading), shard.find(hash, id.bits));
         Entry { table: self, shard, id, at, now }
+    }
+
+    /// What the shared counters hold for this key.
+    fn estimate(&self, shard: &Shard<V>, id: LocalId) -> Option<Estimate> {
+        shard.estimate(id.limiter, self.hasher.hash_one(id.bits))
+    }
+
+    fn first_value(&self, shard: &Shard<V>, id: LocalId) -> V {
+        let mut value = V::default();
+        if let Some(estimate) = self.estimate(shard, id) {
+            value.inherit(estimate);
+        }
+        value
+    }
+
+    /// The value that an unknown key starts from. This may move the shard's other keys.
+    pub(super) fn prepare_insert(
+        &self,
+        shard: &mut Shard<V>,
+        id: LocalId,
+        windows: &[Window],
+    ) -> V {
+        if shard.growth() > 0 {
+            self.account(shard, |shard| shard.sweep(SWEEP_PAUSE_PER_KEY, &self.hasher));
+        }
+        if shard.overflow_bytes() > 0 {
+            self.account(shard, |shard| shard.watch(id.limiter, windows));
+        }
+        self.first_value(shard, id)
+    }
+
+    pub(super) fn insert(
+        &self,
+        shard: &mut Shard<V>,
+        (id, windows): (LocalId, &[Window]),
+        value: V,
+        expiry: Nanos,
+    ) {
+        let limit_log2 =
+            windows.last().and_then(|longest| longest.limit.checked_ilog2()).unwrap_or(0) as u8;
+        let key = (id.bits, Label { limiter: id.limiter, limit_log2 });
+        self.account(shard, |shard| shard.insert(key, value, expiry, &self.hasher));
+    }
+
+    /// Accounts for a value whose own allocations have changed.
+    #[inline]
+    pub(super) fn resized(&self, shard: &mut Shard<V>, before: usize, after: usize) {
+        if after != before {
+            self.account(shard, |shard| shard.value_bytes = shard.value_bytes + after - before);
+        }
     }
 }
 
@@ -47,11 +94,6 @@ impl<V: Expiring> Entry<'_, V> {
     #[inline]
     pub(in crate::store) fn known(&mut self) -> Option<&mut V> {
         self.at.map(|at| self.shard.value(at))
-    }
-
-    /// What the shared counters hold for this key.
-    fn estimate(&self) -> Option<Estimate> {
-        self.shard.estimate(self.id.limiter, self.table.hasher.hash_one(self.id.bits))
     }
 
     /// Runs `change` on the key's value. While it finds no room, others are evicted and it runs
@@ -90,7 +132,9 @@ impl<V: Expiring> Entry<'_, V> {
 
     /// Like [`Self::update`] for calls that add nothing, and so leave an unknown key unknown.
     pub(in crate::store) fn visit<R>(mut self, visit: impl FnOnce(&mut V, Nanos) -> R) -> R {
-        let Some(at) = self.at else { return visit(&mut self.first_value(), self.now) };
+        let Some(at) = self.at else {
+            return visit(&mut self.table.first_value(&self.shard, self.id), self.now);
+        };
         let (result, expiry) = self.resize(at, |value, now| (visit(value, now), value.tidy(now)));
         self.shard.expect_expiry(expiry.unwrap_or(self.now));
         self.keep_to_the_cap();
@@ -102,7 +146,7 @@ impl<V: Expiring> Entry<'_, V> {
         self,
         reset: impl Fn(&mut V, Option<&Estimate>, Nanos),
     ) -> Result<(), Error> {
-        let estimate = self.estimate();
+        let estimate = self.table.estimate(&self.shard, self.id);
         if estimate.is_none() {
             self.visit(|value, now| reset(value, None, now));
             return Ok(());
@@ -113,21 +157,13 @@ impl<V: Expiring> Entry<'_, V> {
         })
     }
 
-    /// A reset or a change of quota adds a few bytes without asking, so others make way afterwards.
+    /// A reset, a ban or a change of quota adds a few bytes without asking, so others make way afterwards.
     #[inline]
     fn keep_to_the_cap(self) {
         drop(self.shard);
         if !self.table.may_grow(0) {
             let _emptied_meanwhile = self.table.make_room(self.now);
         }
-    }
-
-    fn first_value(&self) -> V {
-        let mut value = V::default();
-        if let Some(estimate) = self.estimate() {
-            value.inherit(estimate);
-        }
-        value
     }
 
     #[inline(never)]
@@ -137,22 +173,13 @@ impl<V: Expiring> Entry<'_, V> {
         change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
     ) -> Result<R, NoRoom> {
         let (table, id) = (self.table, self.id);
-        if self.shard.growth() > 0 {
-            table.account(&mut self.shard, |shard| shard.sweep(SWEEP_PAUSE_PER_KEY, &table.hasher));
-        }
-        if self.shard.overflow_bytes() > 0 {
-            table.account(&mut self.shard, |shard| shard.watch(id.limiter, windows));
-        }
-        let mut value = self.first_value();
+        let mut value = table.prepare_insert(&mut self.shard, id, windows);
         let result = change(&mut value, self.now)?;
         if let Some(expiry) = value.tidy(self.now) {
             if !table.may_grow(self.shard.growth() + value.heap_bytes()) {
                 return Err(NoRoom);
             }
-            let limit_log2 =
-                windows.last().and_then(|longest| longest.limit.checked_ilog2()).unwrap_or(0) as u8;
-            let key = (id.bits, Label { limiter: id.limiter, limit_log2 });
-            table.account(&mut self.shard, |shard| shard.insert(key, value, expiry, &table.hasher));
+            table.insert(&mut self.shard, (id, windows), value, expiry);
         }
         Ok(result)
     }
@@ -163,11 +190,7 @@ impl<V: Expiring> Entry<'_, V> {
         let value = self.shard.value(at);
         let (before, result) = (value.heap_bytes(), change(value, self.now));
         let after = value.heap_bytes();
-        if after != before {
-            let resize =
-                |shard: &mut Shard<V>| shard.value_bytes = shard.value_bytes + after - before;
-            self.table.account(&mut self.shard, resize);
-        }
+        self.table.resized(&mut self.shard, before, after);
         result
     }
 }

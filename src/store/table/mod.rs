@@ -2,7 +2,9 @@
 //!
 //! At the cap, its lightest keys are evicted to shared counters, from which unknown keys then start.
 
+mod bans;
 mod entry;
+mod group;
 mod overflow;
 mod period;
 mod recent;
@@ -89,9 +91,20 @@ impl<V: Expiring> Table<V> {
     }
 
     #[inline]
-    fn lock(&self, index: usize) -> SpinMutexGuard<'_, Shard<V>> {
-        let shard = &self.shards[index & (self.shards.len() - 1)];
-        shard.0.lock()
+    fn shard_index(&self, number: usize) -> usize {
+        number & (self.shards.len() - 1)
+    }
+
+    #[inline]
+    fn lock(&self, number: usize) -> SpinMutexGuard<'_, Shard<V>> {
+        self.shards[self.shard_index(number)].0.lock()
+    }
+
+    #[inline]
+    fn sweep_if_due(&self, reading: Nanos) {
+        if reading >= self.next_sweep.load(Relaxed) {
+            self.sweep(reading);
+        }
     }
 
     /// Sweeps the shards whose turn has come. Time says how many, so a few calls clean up
@@ -113,30 +126,35 @@ impl<V: Expiring> Table<V> {
         }
     }
 
-    /// Frees some memory in the next shard that holds any. It fails only in an empty table.
+    /// Frees some memory in the next shard that can spare any.
     #[cold]
     fn make_room(&self, now: Nanos) -> Result<(), Error> {
         let first = self.next_to_evict.fetch_add(1, Relaxed);
-        let mut shards = (0..self.shards.len()).map(|step| self.lock(first.wrapping_add(step)));
-        let Some(mut shard) = shards.find(|shard| shard.len() > 0) else {
-            let message =
-                "the rate limiter's memory cap is too small for one key; raise `max_bytes`";
+        let mut shards = (0..self.shards.len()).map(|step| first.wrapping_add(step));
+        let Some(evicted) = shards.find_map(|index| self.make_room_in(index, now)) else {
+            let message = "the rate limiter's memory cap is too small for one key, or for the keys \
+                           in flight; raise `max_bytes`";
             return Err(Error::new(ErrorKind::StoreFull, message));
         };
-        shard.advance_to(now);
-        let max_overflow_bytes = self.max_bytes / OVERFLOW_SHARE / self.shards.len();
-        let evicted = self.account(&mut shard, |shard| {
-            // Expired keys go first, and live ones only if that frees next to nothing.
-            let before = shard.bytes();
-            shard.sweep(0, &self.hasher);
-            let is_enough = shard.bytes() <= before - before / 16;
-            if is_enough { 0 } else { shard.evict(max_overflow_bytes, &self.hasher) }
-        });
-        drop(shard);
         if evicted > 0 {
             self.report_evictions(evicted);
         }
         Ok(())
+    }
+
+    /// Returns how many keys were evicted, or `None` if nothing was freed.
+    fn make_room_in(&self, index: usize, now: Nanos) -> Option<usize> {
+        let mut shard = Some(self.lock(index)).filter(|shard| shard.len() > 0)?;
+        shard.advance_to(now);
+        let max_overflow_bytes = self.max_bytes / OVERFLOW_SHARE / self.shards.len();
+        self.account(&mut shard, |shard| {
+            // Expired keys go first, and live ones only if that frees next to nothing.
+            let before = shard.bytes();
+            shard.sweep(0, &self.hasher);
+            let is_enough = shard.bytes() <= before - before / 16;
+            let evicted = if is_enough { 0 } else { shard.evict(max_overflow_bytes, &self.hasher) };
+            (evicted > 0 || shard.bytes() < before).then_some(evicted)
+        })
     }
 
     fn report_evictions(&self, keys: usize) {

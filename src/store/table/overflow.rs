@@ -2,6 +2,7 @@
 //!
 //! Each limiter has periods of its own, two at most, so that its counts do not raise another's.
 
+use super::bans::Bans;
 use super::period::Period;
 use crate::log::{Estimate, Summary};
 use crate::quota::{Nanos, Window};
@@ -10,12 +11,16 @@ use crate::store::id::LimiterTag;
 /// When periods would be smaller than this, further limiters share theirs.
 const MIN_PERIOD_BYTES: usize = 256;
 
+/// Once a ban is evicted, bans take this fraction of the memory.
+const BANS_SHARE: usize = 2;
+
 /// Whose evictions a period takes. `None` if limiters share it.
 type Owner = Option<LimiterTag>;
 
 #[derive(Default)]
 pub(super) struct Overflow {
     periods: Vec<(Owner, Period)>,
+    bans: Option<Bans>,
 }
 
 fn covers(owner: Owner, limiter: LimiterTag) -> bool {
@@ -25,7 +30,11 @@ fn covers(owner: Owner, limiter: LimiterTag) -> bool {
 impl Overflow {
     pub(super) fn heap_bytes(&self) -> usize {
         let periods = self.periods.iter().map(|(_, period)| period.heap_bytes());
-        size_of_val(&*self.periods) + periods.sum::<usize>()
+        size_of_val(&*self.periods) + periods.sum::<usize>() + self.bans_bytes()
+    }
+
+    fn bans_bytes(&self) -> usize {
+        self.bans.as_ref().map_or(0, Bans::heap_bytes)
     }
 
     /// The most that evictions can have taken from this key, if that is anything.
@@ -35,7 +44,7 @@ impl Overflow {
         for (_, period) in self.periods.iter().filter(|(owner, _)| covers(*owner, limiter)) {
             period.estimate(hash, now, &mut parts);
         }
-        Estimate::new(parts)
+        Estimate::new(parts, self.bans.as_ref().map(|bans| bans.end(hash)).filter(|&end| end > now))
     }
 
     /// Takes note of the windows that this limiter's new keys are checked under.
@@ -65,18 +74,35 @@ impl Overflow {
     }
 
     fn open(&mut self, owner: Owner, now: Nanos, max_bytes: usize) -> usize {
-        let share =
-            (max_bytes / (self.periods.len() + 1)).saturating_sub(size_of::<(Owner, Period)>());
-        self.periods.iter_mut().for_each(|(_, period)| period.shrink_to(share));
+        let share = self.share_out(max_bytes, self.periods.len() + 1);
         self.periods.reserve_exact(1);
         self.periods.push((owner, Period::new(now, share)));
         self.periods.len() - 1
     }
 
-    /// Drops the periods that have expired, and returns when the next will.
+    /// Shrinks each period to its share, if there are to be this many, and returns that.
+    fn share_out(&mut self, max_bytes: usize, periods: usize) -> usize {
+        let share = max_bytes.saturating_sub(self.bans_bytes()) / periods.max(1);
+        let share = share.saturating_sub(size_of::<(Owner, Period)>());
+        self.periods.iter_mut().for_each(|(_, period)| period.shrink_to(share));
+        share
+    }
+
+    /// Keeps an evicted key's ban, within the same `max_bytes`.
+    pub(super) fn add_ban(&mut self, hash: u64, end: Nanos, max_bytes: usize) {
+        let is_first = self.bans.is_none();
+        self.bans.get_or_insert_with(|| Bans::new(max_bytes / BANS_SHARE)).add(hash, end);
+        if is_first {
+            self.share_out(max_bytes, self.periods.len());
+        }
+    }
+
+    /// Drops what has expired, and returns when more will.
     pub(super) fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
         self.periods.retain(|(_, period)| now < period.expiry());
         self.periods.shrink_to_fit();
-        self.periods.iter().map(|(_, period)| period.expiry()).min()
+        self.bans.take_if(|bans| bans.expiry <= now);
+        let bans_expiry = self.bans.as_ref().map(|bans| bans.expiry);
+        self.periods.iter().map(|(_, period)| period.expiry()).chain(bans_expiry).min()
     }
 }

@@ -192,23 +192,20 @@ impl<V: Expiring> Shard<V> {
     /// Moves the lightest keys to the shared counters, and returns how many. A sweep comes first.
     pub(super) fn evict(&mut self, max_overflow_bytes: usize, hasher: &RandomState) -> usize {
         let held = self.slots.iter().enumerate().filter(|(_, slot)| slot.id != EMPTY);
-        let candidates = held.map(|(at, slot)| Candidate {
-            at,
-            label: self.labels[at],
-            weight: slot.value.weight(),
+        let candidates = held.filter_map(|(at, slot)| {
+            Some(Candidate { at, label: self.labels[at], weight: slot.value.weight(self.latest)? })
         });
         let victims = victims::choose(candidates.collect());
         for &Candidate { at, label, .. } in &victims {
             let Slot { id, value } = std::mem::take(&mut self.slots[at]);
             self.value_bytes -= value.heap_bytes();
-            let summary = value.summary();
+            let (hash, summary) = (hasher.hash_one(id), value.summary());
+            if value.banned_until() > self.latest {
+                self.overflow.add_ban(hash, value.banned_until(), max_overflow_bytes);
+                self.expect_expiry(value.banned_until());
+            }
             if summary.units > 0 {
-                self.overflow.add(
-                    (label.limiter, hasher.hash_one(id)),
-                    summary,
-                    self.latest,
-                    max_overflow_bytes,
-                );
+                self.overflow.add((label.limiter, hash), summary, self.latest, max_overflow_bytes);
                 self.expect_expiry(summary.expiry());
             }
         }

@@ -8,11 +8,13 @@ pub(in crate::store) trait Expiring: Default {
     /// Drops what has expired. Returns when more will, or `None` if nothing is left to keep.
     fn tidy(&mut self, now: Nanos) -> Option<Nanos>;
 
-    /// Decides who is evicted first.
-    fn weight(&self) -> Weight;
+    /// Decides who is evicted first. `None` if it must not be.
+    fn weight(&self, now: Nanos) -> Option<Weight>;
 
     /// What must still be counted after an eviction.
     fn summary(&self) -> Summary;
+
+    fn banned_until(&self) -> Nanos;
 
     /// Starts an empty value from what evicted ones may have held.
     fn inherit(&mut self, estimate: Estimate);
@@ -28,8 +30,12 @@ impl Expiring for Log {
         self.tidy(now)
     }
 
-    fn weight(&self) -> Weight {
-        self.weight()
+    fn weight(&self, now: Nanos) -> Option<Weight> {
+        self.weight(now)
+    }
+
+    fn banned_until(&self) -> Nanos {
+        self.banned_until()
     }
 
     fn summary(&self) -> Summary {

@@ -7,7 +7,7 @@ use redis::{Pipeline, RedisError, RedisResult, ServerError, Value};
 use super::connection::Connection;
 use super::failure::{self, unavailable};
 use super::job::{Job, Routing};
-use crate::store::redis::script::{self, Answer, Form, Request};
+use crate::store::redis::script::{self, Answers, Call, Form, Request};
 use crate::store::redis::settings::Settings;
 use crate::store::redis::url::Address;
 use crate::{Error, Quota};
@@ -24,9 +24,20 @@ pub(super) enum Grouping {
     Never,
 }
 
+impl Grouping {
+    /// Whether all the keys of `call` can be in one run.
+    pub(super) fn allows(self, call: &Call) -> bool {
+        call.other_keys().all(|key| match self {
+            Self::All => true,
+            Self::BySlot => Slot::for_key(key) == Slot::for_key(call.key()),
+            Self::Never => false,
+        })
+    }
+}
+
 #[derive(Clone)]
 pub(super) enum Outcome {
-    Answered(Answer),
+    Answered(Answers),
     /// The script ran, and failed for this key alone.
     KeyFailed(Error),
     /// The call may or may not have run.
@@ -53,7 +64,7 @@ impl Batch {
         let (mut slots, mut runs) = (Vec::new(), Vec::<Vec<Job>>::new());
         for job in jobs {
             let may_share = matches!(grouping, Grouping::BySlot) && job.routing == Routing::Batched;
-            let slot = may_share.then(|| Slot::for_key(&job.call.key));
+            let slot = may_share.then(|| Slot::for_key(job.call.key()));
             match slots.iter().position(|shared| may_share && *shared == slot) {
                 Some(at) => runs[at].push(job),
                 None => {
@@ -76,7 +87,7 @@ impl Batch {
                 pipeline.cmd("ASKING");
             }
             let needs_source = run.iter().any(|job| job.form == Form::Source);
-            let calls = run.iter().map(|job| (job.call.key.as_str(), &job.call.request));
+            let calls = run.iter().map(|job| &*job.call);
             pipeline.add_command(script::command(
                 settings,
                 if needs_source { Form::Source } else { Form::Hash },
@@ -106,9 +117,7 @@ impl Batch {
         for run in self.runs {
             let reply = replies.nth((run[0].routing == Routing::Asking).into());
             let reply = reply.unwrap_or(Value::Nil);
-            if let Some(answers) =
-                script::read_reply(&reply, run.iter().map(|job| &job.call.request))
-            {
+            if let Some(answers) = script::read_reply(&reply, run.iter().map(|job| &*job.call)) {
                 for (job, answer) in run.into_iter().zip(answers) {
                     settle(job, outcome_for_key(address, answer));
                 }
@@ -127,8 +136,8 @@ pub(super) async fn probe(
     connection: &mut Connection,
     key: &str,
 ) -> Result<(), Error> {
-    let request = Request::usage(&Quota::per_second(1));
-    let run = script::command(settings, Form::Source, [(key, &request)].into_iter());
+    let call = Call::new(key.to_owned(), Request::usage(&Quota::per_second(1)));
+    let run = script::command(settings, Form::Source, [&*call].into_iter());
     // The error for an unknown command quotes its arguments, and cannot be read if they are binary.
     let mut text_only = redis::cmd("EVALSHA");
     text_only.arg("0".repeat(40)).arg(1).arg(key);
@@ -144,7 +153,7 @@ pub(super) async fn probe(
     Ok(())
 }
 
-fn outcome_for_key(address: &Address, answer: Result<Answer, ServerError>) -> Outcome {
+fn outcome_for_key(address: &Address, answer: Result<Answers, ServerError>) -> Outcome {
     match answer {
         Ok(answer) => Outcome::Answered(answer),
         Err(error) if error.code() == "DEFERRED" => Outcome::Deferred,

@@ -27,12 +27,12 @@ impl Delivery<'_> {
     pub(super) fn settle(&mut self, mut job: Job, outcome: Outcome) {
         job.tries += 1;
         match outcome {
-            Outcome::Answered(answer) => {
+            Outcome::Answered(answers) => {
                 self.router.health.note_answer();
-                if job.call.request.is_refused_by(&answer) {
-                    self.server.share_refusal(&job.call, &answer, self.sent_at_arrival);
+                if job.call.is_refused_by(&answers) {
+                    self.server.share_refusal(&job.call, &answers, self.sent_at_arrival);
                 }
-                if let Some(refund) = job.answer(answer) {
+                for refund in job.answer(answers) {
                     self.router.submit(Job::new(refund, None, &self.router.lost_refunds));
                 }
             }
@@ -73,18 +73,18 @@ impl Delivery<'_> {
     /// A check that runs twice may cost its client a unit. That is the lesser harm only where it
     /// would otherwise be decided locally, although the server may be up.
     fn may_run_twice(&self, job: &Job) -> bool {
-        match job.call.request.kind {
+        match job.call.kind() {
             Kind::Check => self.router.settings.on_failure == OnFailure::LimitLocally,
-            Kind::Usage | Kind::EvictionPolicy => true,
-            Kind::Refund | Kind::Reset => false,
+            Kind::Usage | Kind::Ban | Kind::EvictionPolicy => true,
+            Kind::Record | Kind::Refund | Kind::Reset => false,
         }
     }
 
     /// One failure is routine: a connection was cut, a primary has changed, a token has expired.
     fn retry_or_fail(&mut self, mut job: Job, error: &Error, may_repeat: bool) {
-        self.failed_key.get_or_insert_with(|| job.call.key.clone());
+        self.failed_key.get_or_insert_with(|| job.call.key().to_owned());
         let has_failed_before = std::mem::replace(&mut job.has_failed, true);
-        if may_repeat && (job.is_refund() || !has_failed_before) {
+        if may_repeat && (job.is_owed() || !has_failed_before) {
             self.send_again(job, self.server);
         } else {
             self.router.health.report(error);

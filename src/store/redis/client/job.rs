@@ -6,25 +6,8 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use crate::Error;
-use crate::store::redis::script::{Answer, Form, Kind, Request};
+use crate::store::redis::script::{Answers, Call, Form, Kind};
 use crate::telemetry::LostRefunds;
-
-#[derive(PartialEq, Eq, Hash)]
-pub(crate) struct Call {
-    pub(crate) key: String,
-    pub(crate) request: Request,
-}
-
-impl Call {
-    pub(crate) fn new(key: String, request: Request) -> Arc<Self> {
-        Arc::new(Self { key, request })
-    }
-
-    /// The refund of whatever this call charged.
-    pub(crate) fn undo(&self, answer: &Answer) -> Option<Arc<Self>> {
-        self.request.undo(answer).map(|refund| Self::new(self.key.clone(), refund))
-    }
-}
 
 /// While a cluster moves a slot, its keys are on two nodes and cannot share a script run.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,7 +18,7 @@ pub(super) enum Routing {
     Asking,
 }
 
-type Waiter = oneshot::Sender<Result<Answer, Error>>;
+type Waiter = oneshot::Sender<Result<Answers, Error>>;
 
 pub(super) struct Job {
     pub(super) call: Arc<Call>,
@@ -50,7 +33,9 @@ pub(super) struct Job {
     /// Whether it has been sent again after its server failed.
     pub(super) has_failed: bool,
     waiter: Option<Waiter>,
-    /// Set for as long as this is a refund whose fate nobody has been told.
+    /// Whether its caller needs the answer, however long an outage holds it up.
+    pub(super) is_patient: bool,
+    /// Set for as long as this is a refund, a settlement or a ban whose fate nobody has been told.
     owed: Option<Arc<LostRefunds>>,
 }
 
@@ -61,7 +46,8 @@ impl Job {
         lost_refunds: &Arc<LostRefunds>,
     ) -> Self {
         Self {
-            owed: (call.request.kind == Kind::Refund).then(|| lost_refunds.clone()),
+            owed: matches!(call.kind(), Kind::Refund | Kind::Record | Kind::Ban)
+                .then(|| lost_refunds.clone()),
             call,
             routing: Routing::Batched,
             form: Form::Hash,
@@ -70,10 +56,12 @@ impl Job {
             tries: 0,
             has_failed: false,
             waiter,
+            is_patient: false,
         }
     }
 
-    pub(super) fn is_refund(&self) -> bool {
+    /// Whether it must reach Redis even if its caller has gone, or must wait out an outage.
+    pub(super) fn is_owed(&self) -> bool {
         self.owed.is_some()
     }
 
@@ -86,11 +74,13 @@ impl Job {
         self.waiter.as_ref().is_some_and(|waiter| !waiter.is_closed())
     }
 
-    /// Gives the caller its answer. If the caller has gone, returns the refund of what was charged.
-    pub(super) fn answer(mut self, answer: Answer) -> Option<Arc<Call>> {
+    /// Gives the caller its answer. If the caller has gone, returns the refunds of what was charged.
+    pub(super) fn answer(mut self, answers: Answers) -> Vec<Arc<Call>> {
         self.owed = None;
-        let unheard = self.tell(Ok(answer))?;
-        self.call.undo(&unheard.ok()?)
+        match self.tell(Ok(answers)) {
+            Some(Ok(unheard)) => self.call.undo(&unheard),
+            _ => Vec::new(),
+        }
     }
 
     pub(super) fn fail(mut self, error: &Error) {
@@ -100,15 +90,15 @@ impl Job {
         }
     }
 
-    /// Lets the caller go before there is an answer. A refund is still owed, so that is no error.
+    /// Lets the caller go before there is an answer. For what is still owed, that is no error.
     pub(super) fn release(&mut self, cause: &Error) {
-        if self.waiter.is_some() {
-            self.tell(if self.is_refund() { Ok(Answer::default()) } else { Err(cause.clone()) });
+        if self.waiter.is_some() && !self.is_patient {
+            self.tell(if self.is_owed() { Ok(Answers::default()) } else { Err(cause.clone()) });
         }
     }
 
     /// Returns the news if nobody is there to hear it.
-    fn tell(&mut self, news: Result<Answer, Error>) -> Option<Result<Answer, Error>> {
+    fn tell(&mut self, news: Result<Answers, Error>) -> Option<Result<Answers, Error>> {
         match self.waiter.take() {
             Some(waiter) => waiter.send(news).err(),
             None => Some(news),

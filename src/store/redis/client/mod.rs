@@ -4,7 +4,7 @@
 //! keeps a `connection` up, over which a `session` sends the queue a `batch` at a time.
 //!
 //! The client has a thread of its own, which alone judges whether a server is down. So a caller's
-//! stalled runtime is never taken for a silent server, and refunds and probes go on without it.
+//! stalled runtime is never taken for a silent server, and refunds, leases and probes go on without it.
 
 mod batch;
 mod cluster;
@@ -15,6 +15,7 @@ mod failure;
 mod health;
 mod host;
 mod job;
+mod leases;
 mod outage;
 mod queue;
 mod roaming;
@@ -39,11 +40,11 @@ use tokio::sync::oneshot;
 use tracing::subscriber::NoSubscriber;
 
 use self::failure::stopped;
-pub(super) use self::job::Call;
 use self::job::Job;
+use self::leases::Leases;
 use self::router::Router;
 use self::worker::Worker;
-use super::script::Answer;
+use super::script::{Answers, Call};
 use super::settings::Settings;
 use crate::telemetry::LostRefunds;
 use crate::{Error, ErrorKind};
@@ -54,6 +55,7 @@ const FAREWELL_STEP: Duration = Duration::from_millis(50);
 
 pub(super) struct Client {
     router: Arc<Router>,
+    pub(super) leases: Arc<Leases>,
     /// Dropping this ends the thread.
     _alive: oneshot::Sender<()>,
 }
@@ -71,17 +73,23 @@ impl Client {
         )?;
         let router = Router::start(settings, home, lost_refunds, Worker::spawn);
         router.home.spawn(topology::follow(router.clone()));
-        Ok(Self { router, _alive })
+        Ok(Self { leases: Leases::start(router.clone()), router, _alive })
     }
 
     /// Queues the call at once. If the future is dropped, a check is withdrawn or taken back, and
-    /// a refund goes on.
+    /// what is owed goes on.
+    ///
+    /// There are no answers for a call whose keys cannot be in one run, or for one that is still owed.
     pub(super) fn send(
         &self,
         call: Arc<Call>,
-    ) -> impl Future<Output = Result<Answer, Error>> + use<> {
+    ) -> impl Future<Output = Result<Answers, Error>> + use<> {
         let (waiter, answer) = oneshot::channel();
-        self.router.submit(Job::new(call, Some(waiter), &self.router.lost_refunds));
+        if self.router.may_run_whole(&call) {
+            self.router.submit(Job::new(call, Some(waiter), &self.router.lost_refunds));
+        } else {
+            let _heard = waiter.send(Ok(Answers::default()));
+        }
         async { answer.await.unwrap_or_else(|_| Err(stopped())) }
     }
 

@@ -7,17 +7,18 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::job::{Call, Job};
+use super::job::Job;
 use crate::Error;
-use crate::store::redis::script::Answer;
+use crate::store::redis::script::{Answers, Call};
 
-/// Past this, a bigger batch saves little and only holds Redis up for longer.
+/// In requests. Past this, a bigger batch saves little and only holds Redis up for longer.
 const MAX_BATCH: usize = 64;
 /// About what a server works off in the time that a call may wait by default.
 const MAX_WAITING: usize = 262_144;
 const MAX_WAITING_ALIKE: usize = MAX_WAITING / 4;
-/// Refunds wait for as long as an outage lasts, so only their number bounds their memory.
-const MAX_REFUNDS: usize = 262_144;
+/// Refunds, settlements and bans wait for as long as an outage lasts, so only their number bounds
+/// their memory.
+const MAX_OWED: usize = 262_144;
 
 #[derive(Default)]
 pub(super) struct Queue {
@@ -26,14 +27,14 @@ pub(super) struct Queue {
     turns: VecDeque<Arc<Call>>,
     waiting: usize,
     arrivals: u64,
-    refunds: VecDeque<Job>,
+    owed: VecDeque<Job>,
     /// No caller has been waiting since before this.
     earliest: Duration,
 }
 
 impl Queue {
     pub(super) fn is_empty(&self) -> bool {
-        self.turns.is_empty() && self.refunds.is_empty()
+        self.turns.is_empty() && self.owed.is_empty()
     }
 
     /// How many calls have ever been queued.
@@ -44,11 +45,11 @@ impl Queue {
     /// Queues a job, or gives it back if the queue is full.
     pub(super) fn push(&mut self, mut job: Job) -> Option<Job> {
         self.earliest = self.earliest.min(job.queued);
-        if job.is_refund() {
-            if self.refunds.len() >= MAX_REFUNDS {
+        if job.is_owed() {
+            if self.owed.len() >= MAX_OWED {
                 return Some(job);
             }
-            self.refunds.push_back(job);
+            self.owed.push_back(job);
             return None;
         }
         if self.waiting >= MAX_WAITING {
@@ -69,13 +70,14 @@ impl Queue {
         None
     }
 
-    /// Takes refunds first, because they make room, and then one caller from each line in turn.
+    /// Takes what is owed first, because later checks must see it, and then one caller from each line in turn.
     /// Those who have given up are left out.
     pub(super) fn take_batch(&mut self) -> Vec<Job> {
-        let refunds = self.refunds.len().min(MAX_BATCH - self.waiting.min(MAX_BATCH / 2));
-        let mut batch = Vec::with_capacity(MAX_BATCH.min(refunds + self.waiting));
-        batch.extend(self.refunds.drain(..refunds));
-        while batch.len() < MAX_BATCH
+        let owed = self.owed.len().min(MAX_BATCH - self.waiting.min(MAX_BATCH / 2));
+        let mut batch = Vec::with_capacity(MAX_BATCH.min(owed + self.waiting));
+        batch.extend(self.owed.drain(..owed));
+        let mut requests = owed;
+        while requests < MAX_BATCH
             && let Some(call) = self.turns.pop_front()
         {
             let Entry::Occupied(mut line) = self.lines.entry(call) else { continue };
@@ -86,7 +88,10 @@ impl Queue {
                 self.turns.push_back(line.key().clone());
             }
             self.waiting -= usize::from(next.is_some());
-            batch.extend(next.filter(Job::is_awaited));
+            if let Some(job) = next.filter(Job::is_awaited) {
+                requests += job.call.requests.len();
+                batch.push(job);
+            }
         }
         if self.turns.is_empty() {
             self.give_back_memory();
@@ -96,14 +101,14 @@ impl Queue {
 
     /// Gives a refusal to the callers who were already waiting to ask the same when it was sent.
     /// It is their exact answer too, and a flood on one key then costs Redis almost nothing.
-    pub(super) fn share_refusal(&mut self, call: &Call, refusal: &Answer, sent_at_arrival: u64) {
+    pub(super) fn share_refusal(&mut self, call: &Call, refusal: &Answers, sent_at_arrival: u64) {
         let Some(line) = self.lines.get_mut(call) else { return };
         let earlier = line.partition_point(|job| job.arrival < sent_at_arrival);
         self.waiting -= earlier;
         line.drain(..earlier).for_each(|job| drop(job.answer(refusal.clone())));
     }
 
-    /// Lets go of the callers who came before `time`. Their refunds stay queued.
+    /// Lets go of the callers who came before `time`. What is owed stays queued.
     pub(super) fn release_before(&mut self, time: Duration, cause: impl FnOnce() -> Error) {
         if time <= self.earliest {
             return;
@@ -117,7 +122,7 @@ impl Queue {
             }
             job.is_awaited()
         };
-        self.refunds.iter_mut().for_each(|refund| _ = stays(refund));
+        self.owed.iter_mut().for_each(|job| _ = stays(job));
         self.lines.retain(|_, line| {
             line.retain_mut(&mut stays);
             !line.is_empty()
@@ -127,14 +132,14 @@ impl Queue {
         self.earliest = earliest;
     }
 
-    pub(super) fn take_refunds(&mut self) -> impl Iterator<Item = Job> + use<> {
-        std::mem::take(&mut self.refunds).into_iter()
+    pub(super) fn take_owed(&mut self) -> impl Iterator<Item = Job> + use<> {
+        std::mem::take(&mut self.owed).into_iter()
     }
 
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Job> + use<> {
         let lines = std::mem::take(&mut self.lines);
         (self.turns, self.waiting) = (VecDeque::new(), 0);
-        self.take_refunds().chain(lines.into_values().flatten())
+        self.take_owed().chain(lines.into_values().flatten())
     }
 
     /// A burst can leave tens of megabytes of empty tables behind.
@@ -142,8 +147,8 @@ impl Queue {
         const KEPT: usize = 64 * MAX_BATCH;
         self.lines.shrink_to(KEPT);
         self.turns.shrink_to(KEPT);
-        if self.refunds.is_empty() {
-            self.refunds.shrink_to(KEPT);
+        if self.owed.is_empty() {
+            self.owed.shrink_to(KEPT);
         }
     }
 }

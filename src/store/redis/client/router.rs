@@ -15,6 +15,7 @@ use super::connection::{Connection, Mode};
 use super::health::Health;
 use super::job::{Job, Routing};
 use super::server::Server;
+use crate::store::redis::script::Call;
 use crate::store::redis::settings::Settings;
 use crate::store::redis::url::Address;
 use crate::telemetry::LostRefunds;
@@ -40,6 +41,14 @@ struct Routes {
     by_slot: HashMap<Slot, Arc<Server>>,
     /// The server of the URL or, once a cluster's slots are known, one of its primaries.
     otherwise: Arc<Server>,
+}
+
+impl Routes {
+    fn owner(&self, key: &str) -> &Server {
+        let owner =
+            if self.by_slot.is_empty() { None } else { self.by_slot.get(&Slot::for_key(key)) };
+        owner.unwrap_or(&self.otherwise)
+    }
 }
 
 impl Router {
@@ -70,11 +79,18 @@ impl Router {
         // A server is retired only after the routes have stopped leading to it, so this ends.
         let mut unplaced = Some(job);
         while let Some(job) = unplaced {
-            let Routes { by_slot, otherwise } = &**self.routes.load();
-            let owner =
-                if by_slot.is_empty() { None } else { by_slot.get(&Slot::for_key(&job.call.key)) };
-            unplaced = owner.unwrap_or(otherwise).push(job);
+            unplaced = self.routes.load().owner(job.call.key()).push(job);
         }
+    }
+
+    pub(super) fn is_down_for(&self, key: &str) -> bool {
+        self.routes.load().owner(key).is_down()
+    }
+
+    /// Whether the keys of `call` can be in one run, as far as is known without a connection.
+    pub(super) fn may_run_whole(&self, call: &Call) -> bool {
+        let has_slots = self.is_cluster.load(Relaxed) || self.minds_slots.load(Relaxed);
+        !has_slots || Grouping::BySlot.allows(call)
     }
 
     /// Starts a job afresh that its server can no longer take.
@@ -155,9 +171,9 @@ impl Router {
         if before.by_slot.is_empty() {
             before.otherwise.retire().for_each(|job| self.reroute(job));
         }
-        // A primary that is down may have lost the slots of the refunds that wait for it.
+        // A primary that is down may have lost the slots of the calls that are owed to it.
         let down: Vec<_> = self.nodes().values().filter(|node| node.is_down()).cloned().collect();
-        down.iter().flat_map(|node| node.take_refunds()).for_each(|job| self.reroute(job));
+        down.iter().flat_map(|node| node.take_owed()).for_each(|job| self.reroute(job));
     }
 
     /// A node without slots stays while it is up and nothing changes: it may be importing its first.

@@ -7,10 +7,10 @@ use tokio::sync::Notify;
 
 use super::failure::busy;
 use super::host::Host;
-use super::job::{Call, Job};
+use super::job::Job;
 use super::queue::Queue;
 use crate::Error;
-use crate::store::redis::script::Answer;
+use crate::store::redis::script::{Answers, Call};
 use crate::store::redis::url::Address;
 
 pub(super) struct Server {
@@ -55,7 +55,7 @@ impl Server {
         job.queued = if job.tries == 0 { state.clock } else { job.queued.min(state.clock) };
         if let Some(outage) = &state.outage {
             job.release(outage);
-            if !job.is_refund() {
+            if !job.is_owed() {
                 return None;
             }
         }
@@ -118,7 +118,7 @@ impl Server {
         (state.queue.take_batch(), state.queue.arrivals())
     }
 
-    pub(super) fn share_refusal(&self, call: &Call, refusal: &Answer, sent_at_arrival: u64) {
+    pub(super) fn share_refusal(&self, call: &Call, refusal: &Answers, sent_at_arrival: u64) {
         self.state().queue.share_refusal(call, refusal, sent_at_arrival);
     }
 
@@ -126,7 +126,7 @@ impl Server {
         self.state().outage.is_some()
     }
 
-    /// Fails every call with `cause` from now on, and holds refunds back.
+    /// Fails every call with `cause` from now on, and holds back what is owed.
     pub(super) fn go_down(&self, cause: Error) {
         let mut state = self.state();
         state.queue.release_before(Duration::MAX, || cause.clone());
@@ -137,8 +137,8 @@ impl Server {
         self.state().outage = None;
     }
 
-    pub(super) fn take_refunds(&self) -> impl Iterator<Item = Job> + use<> {
-        self.state().queue.take_refunds()
+    pub(super) fn take_owed(&self) -> impl Iterator<Item = Job> + use<> {
+        self.state().queue.take_owed()
     }
 
     pub(super) fn is_retired(&self) -> bool {

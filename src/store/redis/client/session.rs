@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::{MaybeDone, maybe_done};
 
-use super::batch::{Batch, RoundTrip};
+use super::batch::{Batch, Grouping, RoundTrip};
 use super::connection::Connection;
 use super::delivery::Delivery;
 use super::depth::Depth;
-use super::job::Job;
+use super::job::{Job, Routing};
 use super::router::Router;
 use super::server::Server;
 use crate::Error;
+use crate::store::redis::script::Answers;
 
 /// Redis is done with a smaller batch too soon for taking turns with it to matter.
 const MIN_BATCH_TO_YIELD: usize = 16;
@@ -107,11 +108,17 @@ impl Session {
                 self.ending = Some(Ending::Idle);
                 return;
             }
-            let (jobs, sent_at_arrival) = self.server.take_batch();
+            let (mut jobs, sent_at_arrival) = self.server.take_batch();
+            let grouping = self.router.grouping(&self.connection);
+            let must_split = |job: &mut Job| {
+                let is_moving = job.routing != Routing::Batched;
+                !if is_moving { Grouping::Never } else { grouping }.allows(&job.call)
+            };
+            jobs.extract_if(.., must_split).for_each(|job| drop(job.answer(Answers::default())));
             if jobs.is_empty() {
                 continue;
             }
-            let batch = Batch::new(jobs, self.router.grouping(&self.connection));
+            let batch = Batch::new(jobs, grouping);
             let mut replies = maybe_done(batch.send(&self.router.settings, &self.connection));
             // The first poll hands the batch to the connection.
             let _kept_if_done = replies.poll_unpin(cx);
@@ -161,7 +168,7 @@ impl Session {
             self.silence += tick;
         }
         if self.silence > timeout && !is_away {
-            let oldest = self.jobs_in_flight().next().map(|job| job.call.key.clone());
+            let oldest = self.jobs_in_flight().next().map(|job| job.call.key().to_owned());
             self.ending = oldest.map(|key| Ending::Silent { key });
             return 0;
         }

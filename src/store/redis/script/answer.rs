@@ -1,20 +1,27 @@
 //! What the script replies.
 
+use std::time::Duration;
+
 use redis::{ServerError, Value};
 
-use super::{EvictionPolicy, Request};
+use super::{Call, EvictionPolicy, Request};
 use crate::Quota;
+use crate::few::Few;
 use crate::log::Stamp;
 use crate::store::Tally;
-use crate::store::fallback::Sighting;
+use crate::store::fallback::{Heard, Sighting};
 
-/// The script's reply to one call. Refunds and resets leave it empty.
+/// One for each request of a call, or none if it was not run.
+pub(crate) type Answers = Few<Answer>;
+
+/// The script's reply to one request. Refunds, bans and resets leave it empty.
 #[derive(Clone, Default)]
 pub(crate) struct Answer {
     /// The time on the script's clock, in microseconds, and the log's generation.
     stamp: Stamp,
     tallies: [Tally; Quota::MAX_WINDOWS],
     windows: usize,
+    ban_micros: u64,
     text: Option<Box<str>>,
 }
 
@@ -30,6 +37,15 @@ impl Answer {
 
     pub(crate) fn tallies(&self) -> impl Iterator<Item = Tally> + Clone {
         self.tallies[..self.windows].iter().copied()
+    }
+
+    pub(crate) fn heard(&self) -> Heard<'_> {
+        let tallies = &self.tallies[..self.windows];
+        Heard { sighting: self.sighting(), tallies, ban_left: self.ban_left() }
+    }
+
+    pub(crate) fn ban_left(&self) -> Duration {
+        Duration::from_micros(self.ban_micros)
     }
 
     pub(crate) fn eviction_policy(&self) -> EvictionPolicy {
@@ -48,14 +64,14 @@ impl Answer {
     }
 }
 
-/// The answer or error for each of a run's `requests`, or `None` if the reply is not the script's.
+/// The answers or the error for each of a run's `calls`, or `None` if the reply is not the script's.
 ///
-/// The reply is the calls' numbers, packed one after the other. If some calls have a text or an
-/// error, it is an array: those numbers, and then the place and the value of each such call.
+/// The reply is the answers' numbers, packed one after the other. If some answers have a ban, a text
+/// or an error, it is an array: those numbers, and then the place and the value of each such answer.
 pub(crate) fn read_reply<'a>(
     reply: &Value,
-    requests: impl Iterator<Item = &'a Request>,
-) -> Option<Vec<Result<Answer, ServerError>>> {
+    calls: impl Iterator<Item = &'a Call>,
+) -> Option<Vec<Result<Answers, ServerError>>> {
     let (packed, mut others) = match reply {
         Value::Array(values) => values.split_first()?,
         packed => (packed, &[][..]),
@@ -63,22 +79,28 @@ pub(crate) fn read_reply<'a>(
     let Value::BulkString(packed) = packed else { return None };
     let mut numbers = packed.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes) as u64);
 
-    let mut answers = Vec::with_capacity(requests.size_hint().0);
-    for (place, request) in (0..).zip(requests) {
-        let mut answer = Ok(Answer::read(request, &mut numbers)?);
-        if let [Value::Int(at), other, later @ ..] = others
-            && *at == place
-        {
-            others = later;
-            match (other, &mut answer) {
-                (Value::BulkString(text), Ok(answer)) => {
-                    answer.text = Some(String::from_utf8_lossy(text).into())
+    let (mut results, mut place) = (Vec::with_capacity(calls.size_hint().0), 0);
+    for call in calls {
+        let (mut answers, mut error) = (Answers::default(), None);
+        for (_, request) in call.requests.iter() {
+            let mut answer = Answer::read(request, &mut numbers)?;
+            if let [Value::Int(at), other, later @ ..] = others
+                && *at == place
+            {
+                others = later;
+                match other {
+                    Value::Int(micros) => answer.ban_micros = micros.unsigned_abs(),
+                    Value::BulkString(text) => {
+                        answer.text = Some(String::from_utf8_lossy(text).into())
+                    }
+                    Value::ServerError(found) => _ = error.get_or_insert(found),
+                    _ => return None,
                 }
-                (Value::ServerError(error), _) => answer = Err(error.clone()),
-                _ => return None,
             }
+            answers.push(answer);
+            place += 1;
         }
-        answers.push(answer);
+        results.push(error.cloned().map_or(Ok(answers), Err));
     }
-    (numbers.next().is_none() && others.is_empty()).then_some(answers)
+    (numbers.next().is_none() && others.is_empty()).then_some(results)
 }

@@ -1,7 +1,10 @@
 -- What the rule shares with the code for long logs and for rewriting.
 
+local USAGE, RECORD, BAN, REFUND = 2, 3, 4, 5
 local SHORT_LOG, PAGE_ENTRIES = 256, 32
 local UINT = { '<I1', '<I2', '<I3', '<I4', '<I5', '<I6', '<I7' }
+-- A header's extras start with what retention.lua needs. A ban may follow, as a tag and its end.
+local SHORTER_BYTES, BAN_TAG, BAN_BYTES = 15, 1, 8
 
 -- Each run defines its functions anew, which can take longer than its decisions. So the code for
 -- long logs and for every change but an append is defined only when a call needs it.

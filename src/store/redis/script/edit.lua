@@ -1,7 +1,7 @@
 -- Rewrites a short log or a long one's head, and turns either kind of log into the other.
 
 -- The two parts of a header's `plan`, and the extras of a log whose quota has become shorter.
-local MAY_MERGE, SHORTER, SHORTER_BYTES = 256, '<I7I7B', 15
+local MAY_MERGE, SHORTER = 256, '<I7I7B'
 -- A log with this few pages is quicker as a string. The margin keeps it from changing to and fro.
 local FEW_PAGES = 4
 
@@ -47,11 +47,11 @@ local function save(times, costs, from)
   local page = encode(times, costs, from, #times, newest.base, now)
   local value = header_for(page) .. page.text
   if is_long then
-    call('PEXPIRE', key, ttl(now + keep - reading))
+    call('PEXPIRE', key, ttl(now + keep))
     long.save(value)
   else
     value = value .. free_space(page.width, #times)
-    call('SET', key, value, 'PX', ttl(now + keep - reading))
+    call('SET', key, value, 'PX', ttl(now + keep))
   end
   return value
 end
@@ -73,6 +73,19 @@ function editor.shorten()
   return save(times, costs, 1)
 end
 
+local function forget_ban()
+  if banned_until > 0 then notes, banned_until = notes:sub(BAN_BYTES + 1), 0 end
+end
+
+-- Bans the log for `length`, unless it is banned for longer.
+function editor.ban(length)
+  if now + length <= banned_until then return end
+  forget_ban()
+  banned_until, notes = now + length, pack('<BI7', BAN_TAG, now + length) .. notes
+  local times, costs = live_entries({}, {}, now - max(keep, 1))
+  save(times, costs, 1)
+end
+
 local function open_with_no_pages()
   open_key, cache, is_long, is_rest_unpacked, rest = key, {}, true, true, nil
   units, sealed, refunded, first, next_page, expired, last_refunded = 0, 0, 0, 1, 1, 0, 0
@@ -82,7 +95,7 @@ end
 -- Makes the log a long one.
 local function lengthen()
   -- Scripts don't roll back, so a user who may not set a TTL must fail before the string goes.
-  call('PEXPIRE', key, ttl(now + keep - reading))
+  call('PEXPIRE', key, ttl(now + keep))
   call('UNLINK', key)
   call('RPUSH', key, '')
   open_with_no_pages()

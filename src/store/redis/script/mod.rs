@@ -1,6 +1,7 @@
 //! The Lua beside this file, and the Rust end of it: what a run is sent, and what comes back.
 
 mod answer;
+mod call;
 mod eviction;
 mod request;
 
@@ -10,7 +11,8 @@ use std::sync::LazyLock;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use redis::{Cmd, Script};
 
-pub(super) use self::answer::{Answer, read_reply};
+pub(super) use self::answer::{Answer, Answers, read_reply};
+pub(super) use self::call::Call;
 pub(super) use self::eviction::EvictionPolicy;
 pub(super) use self::request::{Kind, Request};
 use super::settings::Settings;
@@ -77,14 +79,14 @@ pub(crate) enum Form {
 pub(super) fn command<'a>(
     settings: &Settings,
     form: Form,
-    calls: impl ExactSizeIterator<Item = (&'a str, &'a Request)>,
+    calls: impl ExactSizeIterator<Item = &'a Call>,
 ) -> Cmd {
     let (time, ttl_margin) = match &settings.clock {
         Some(clock) => ((clock.now() / 1_000) as f64, TTL_MARGIN_MILLIS_CUSTOM_CLOCK),
         None => (-1.0, TTL_MARGIN_MILLIS),
     };
     let mut numbers = vec![time, fastrand::u32(..).into(), ttl_margin as f64];
-    let keys = request::write_steps(calls, &mut numbers);
+    let keys = call::write_steps(calls, &mut numbers);
     let bytes: Vec<_> = numbers.into_iter().map(f64::to_le_bytes).collect();
 
     let mut command = Cmd::with_capacity(4 + keys.len(), 80 * (keys.len() + 1) + 8 * bytes.len());

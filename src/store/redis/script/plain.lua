@@ -28,7 +28,7 @@ if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
 
     numbers[numbers_len + 1], numbers[numbers_len + 2] = reading, generation or 0
     numbers_len = numbers_len + 2
-    for window = details + 3, last, 3 do
+    for window = details + 4, last, 3 do
       local limit, edge, used, time = args[window], reading - args[window + 1], 0, reading
       if is_plain and latest > edge then
         local first = start
@@ -48,11 +48,14 @@ if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
     if is_plain and fits then
       is_plain = stop + width + 6 <= #value
       if is_plain and latest < ttl_holds_from then
-        ttl_text = ttl_text or ttl(wanted_keep)
+        ttl_text = ttl_text or ttl(reading + wanted_keep)
         is_plain = try('PEXPIRE', KEYS[index], ttl_text) == 1
       end
       is_plain = is_plain
         and try('SETRANGE', KEYS[index], offset_of(stop), pack(field, reading - base)) == #value
+    elseif args[details + 3] > 0 then
+      -- The refusal may start a ban.
+      is_plain = false
     elseif is_plain and index == seed % #KEYS + 1 then
       is_plain = try('PTTL', KEYS[index]) ~= -1
     end

@@ -15,7 +15,8 @@ function editor.record(cost, shares_slot, details, last)
     newest.base = max(newest.base, now - keep + 1)
   end
   local at = shares_slot and #times or #times + 1
-  times[at], costs[at] = now, (costs[at] or 0) + cost
+  -- Settlements can take a slot past every limit, and its totals must stay exact.
+  times[at], costs[at] = now, min((costs[at] or 0) + cost, MOST_MERGED)
 
   if is_counter and not is_long then
     times, costs = merge(times, costs, sum_of(costs), details, last)

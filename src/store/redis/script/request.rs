@@ -1,6 +1,6 @@
-//! What the script is asked, as the numbers that batch.lua reads.
+//! What the script is asked about one key.
 
-use foldhash::{HashMap, HashMapExt};
+use std::time::{Duration, Instant};
 
 use super::Answer;
 use crate::Quota;
@@ -13,57 +13,77 @@ const MAY_MERGE: u64 = 256;
 /// A short log in counter mode is merged once it has this many entries more than slots.
 const UNMERGED_ENTRIES: u64 = 16;
 
-/// batch.lua has the same numbers.
+/// The numbers before a quota's windows.
+const QUOTA_HEAD: usize = 4;
+
+/// The Lua has the same numbers.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
     Check = 1,
     Usage = 2,
-    Refund = 3,
-    Reset = 4,
-    EvictionPolicy = 5,
+    Record = 3,
+    Ban = 4,
+    Refund = 5,
+    Reset = 6,
+    EvictionPolicy = 7,
 }
 
 /// What to do with one key.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Request {
     pub(crate) kind: Kind,
-    /// The cost or, for a reset, a TTL.
+    /// The cost, a ban's length or a reset's TTL.
     amount: u64,
     /// A quota or a receipt, as rule.lua describes them.
-    details: Vec<u64>,
+    pub(super) details: Vec<u64>,
+    /// When a ban began, which may be long before an outage lets it through.
+    began: Option<Instant>,
+}
+
+fn micros(length: Nanos) -> u64 {
+    length.div_ceil(1_000)
 }
 
 impl Request {
+    fn new(kind: Kind, amount: u64, details: Vec<u64>) -> Self {
+        Self { kind, amount, details, began: None }
+    }
+
     pub(crate) fn check(quota: &Quota, cost: u64) -> Self {
-        // Any cost above the largest limit has the same answer, and this one is exact as a double.
-        Self::under(quota, Kind::Check, cost.min(Quota::MAX_LIMIT + 1))
+        Self::under(quota, Kind::Check, cost)
     }
 
     pub(crate) fn usage(quota: &Quota) -> Self {
-        Self::under(quota, Kind::Usage, 0)
+        Self::under(quota, Kind::Usage, 1)
+    }
+
+    pub(crate) fn record(quota: &Quota, cost: u64) -> Self {
+        Self::under(quota, Kind::Record, cost)
+    }
+
+    pub(crate) fn ban(length: Duration) -> Self {
+        let length = micros(length.min(Quota::MAX_WINDOW).as_nanos() as Nanos);
+        // A log that is made for the ban needs to keep nothing else.
+        let ban = Self::new(Kind::Ban, length, vec![0; QUOTA_HEAD]);
+        Self { began: Some(Instant::now()), ..ban }
     }
 
     pub(crate) fn refund(cost: u64, admission: Stamp) -> Self {
-        Self {
-            kind: Kind::Refund,
-            amount: cost,
-            details: vec![admission.time, admission.generation],
-        }
+        Self::new(Kind::Refund, cost, vec![admission.time, admission.generation])
     }
 
     /// If the key has no log, replicas may remember an evicted one for `retention`, or longer under
     /// another plan.
     pub(crate) fn reset(retention: Nanos) -> Self {
         let ttl_millis = retention.div_ceil(1_000_000).max(MIN_RESET_TTL_MILLIS);
-        Self { kind: Kind::Reset, amount: ttl_millis, details: Vec::new() }
+        Self::new(Kind::Reset, if retention > 0 { ttl_millis } else { 0 }, Vec::new())
     }
 
     pub(crate) fn eviction_policy() -> Self {
-        Self { kind: Kind::EvictionPolicy, amount: 0, details: Vec::new() }
+        Self::new(Kind::EvictionPolicy, 0, Vec::new())
     }
 
-    fn under(quota: &Quota, kind: Kind, amount: u64) -> Self {
-        let micros = |length: Nanos| length.div_ceil(1_000);
+    fn under(quota: &Quota, kind: Kind, cost: u64) -> Self {
         let windows = quota.windows().iter().map(|w| [w.limit, micros(w.length), micros(w.slot)]);
         let keep = windows.clone().map(|[_, length, slot]| length + slot).max().unwrap_or(0);
         let exact_bits = u64::from(quota.retention().exact_bits());
@@ -72,64 +92,29 @@ impl Request {
         } else {
             (exact_bits + MAY_MERGE, quota.slots_in(keep * 1_000) + UNMERGED_ENTRIES)
         };
-        let mut details = Vec::with_capacity(3 + 3 * windows.len());
-        details.extend([keep, plan, merge_at]);
+        let mut details = Vec::with_capacity(QUOTA_HEAD + 3 * windows.len());
+        details.extend([keep, plan, merge_at, micros(quota.ban)]);
         windows.for_each(|window| details.extend(window));
-        Self { kind, amount, details }
+        // Any cost above the largest limit has the same effect, and this one is exact as a double.
+        Self::new(kind, cost.min(Quota::MAX_LIMIT + 1), details)
+    }
+
+    /// The amount to send now. A ban is shorter by the whole seconds that it has waited.
+    pub(super) fn amount(&self) -> u64 {
+        let waited = self.began.map_or(0, |began| began.elapsed().as_secs() * 1_000_000);
+        self.amount.saturating_sub(waited)
     }
 
     /// The limit of each window, if the answer has numbers.
     pub(super) fn limits(&self) -> Option<impl ExactSizeIterator<Item = u64>> {
-        let windows = matches!(self.kind, Kind::Check | Kind::Usage).then(|| &self.details[3..])?;
-        Some(windows.iter().step_by(3).copied())
+        let has_numbers = matches!(self.kind, Kind::Check | Kind::Usage | Kind::Record);
+        Some(has_numbers.then(|| &self.details[QUOTA_HEAD..])?.iter().step_by(3).copied())
     }
 
-    pub(crate) fn is_refused_by(&self, answer: &Answer) -> bool {
+    pub(super) fn is_refused_by(&self, answer: &Answer) -> bool {
         let refuses = |(limit, used)| limit == 0 || self.amount.saturating_add(used) > limit;
         let counts = answer.tallies().map(|tally| tally.used);
-        self.kind == Kind::Check
-            && self.limits().is_some_and(|limits| limits.zip(counts).any(refuses))
+        let is_full = || self.limits().is_some_and(|limits| limits.zip(counts).any(refuses));
+        self.kind == Kind::Check && (!answer.ban_left().is_zero() || is_full())
     }
-
-    /// The refund of whatever this request charged.
-    pub(crate) fn undo(&self, answer: &Answer) -> Option<Self> {
-        let was_charged =
-            self.kind == Kind::Check && self.amount > 0 && !self.is_refused_by(answer);
-        was_charged.then(|| Self::refund(self.amount, answer.stamp()))
-    }
-}
-
-/// Appends the calls to `numbers`, and returns their keys, each of them once.
-///
-/// A step makes one request of a range of those keys. It is the kind, the range's two ends, the
-/// amount and the number of details, which follow unless they are the same as the last step's.
-pub(super) fn write_steps<'a>(
-    calls: impl ExactSizeIterator<Item = (&'a str, &'a Request)>,
-    numbers: &mut Vec<f64>,
-) -> Vec<&'a str> {
-    let (mut keys, mut places) =
-        (Vec::with_capacity(calls.len()), HashMap::with_capacity(calls.len()));
-    let (mut last_request, mut range_end) = (None::<&Request>, 0);
-    for (key, request) in calls {
-        let place = *places.entry(key).or_insert_with(|| {
-            keys.push(key);
-            keys.len() as f64
-        });
-        if last_request == Some(request) && numbers[range_end] + 1.0 == place {
-            numbers[range_end] = place;
-            continue;
-        }
-        let is_repeated = last_request.is_some_and(|last| last.details == request.details);
-        let details = if is_repeated { &[][..] } else { &request.details };
-        (last_request, range_end) = (Some(request), numbers.len() + 2);
-        numbers.extend([
-            (request.kind as u8).into(),
-            place,
-            place,
-            request.amount as f64,
-            details.len() as f64,
-        ]);
-        numbers.extend(details.iter().map(|&detail| detail as f64));
-    }
-    keys
 }

@@ -2,12 +2,13 @@
 
 -- Replaces whatever the key holds with an empty log of an even generation. That tells replicas a
 -- reset from an eviction, so it lasts as long as they may remember the old log: for what was left
--- of its TTL or, if it is gone, for `millis`.
+-- of its TTL or, if it is gone, for `millis`, which may be 0.
 function pages.reset(key, millis, random)
   local left = call('PTTL', key)
   open_key = nil
   -- Unlike SET, this frees a long log in the background.
   call('UNLINK', key)
+  if left <= 0 and millis == 0 then return end
   local empty = header(4, 4, 0, 0, random % (2 ^ 31 - 1) * 2 + 2, 0, reading)
   call('SET', key, empty, 'PX', ('%d'):format(left > 0 and left or millis))
 end

@@ -4,11 +4,13 @@ local function outlasts(keep_a, bits_a, keep_b, bits_b)
   return keep_a > keep_b or keep_a == keep_b and bits_a > bits_b
 end
 
--- Has the log keep what a quota needs. If that changes the header, returns the new value.
+-- Has the log keep what a quota needs, and forget a ban that is over. If that changes the header,
+-- returns the new value.
 function editor.keep_for(details)
   local wanted, wanted_bits = args[details], args[details + 1] % MAY_MERGE
   local before, old_keep = header_for(newest), keep
   local is_empty = not is_long and after(newest, now - keep) == newest.stop
+  if banned_until <= now then forget_ban() end
 
   if wanted >= keep or is_empty then
     if wanted ~= keep or wanted_bits > exact_bits then keep, exact_bits = wanted, wanted_bits end

@@ -2,10 +2,18 @@
 --
 -- It is one function because calls, and names that functions share, are much of its cost.
 
--- Runs a check, a count (which has no `cost`), or a refund (whose details are a receipt).
+-- While a group is checked, the writes that will charge it, and whether it still `fits`.
+local group
+
+local function hold(...)
+  group[#group + 1] = { ... }
+end
+
+-- Runs a step of any `kind` up to REFUND. Returns how long a ban has to run, if there is one.
 -- `value` is a short log or, if there is a `paged_until`, what a long log has after that time.
--- `args[details..last]` is a quota: keep, plan, merge_at, and each window's limit, length and slot.
-local function apply(key, value, paged_until, is_refund, cost, details, last)
+-- `args[details..last]` is a refund's receipt, or else a quota: keep, plan, merge_at, the length of
+-- a ban, and each window's limit, length and slot.
+local function apply(key, value, paged_until, kind, cost, details, last)
   local magic, width, time_bytes, plan, extra_bytes, generation, keep, base, checksum =
     unpack(HEADER, value)
   local total_bytes, time_field, args = width - time_bytes, UINT[time_bytes], args
@@ -19,22 +27,31 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
     or paged_until or base
   local now = reading > latest and reading or latest
 
-  local wanted_plan = args[details + 1]
+  local wanted_plan, may_be_outdated = args[details + 1], extra_bytes > 0
+  banned_until = 0
+  if extra_bytes >= SHORTER_BYTES + BAN_BYTES then
+    local _, shorter_keep, _, tag, ban_end = unpack('<I7I7BBI7', value, HEADER_BYTES + 1)
+    if tag == BAN_TAG then
+      banned_until, may_be_outdated = ban_end, ban_end <= now or shorter_keep > 0
+    end
+  end
   if paged_until and not long.expire(now - keep) then
     value = edit(key, value, start, stop, paged_until, now).shorten()
-    return apply(key, value, nil, is_refund, cost, details, last)
-  elseif is_refund then
-    return edit(key, value, start, stop, paged_until, now).refund(cost, details)
-  elseif cost and (keep ~= args[details] or extra_bytes > 0
-    or plan ~= wanted_plan and (plan < wanted_plan or plan % 256 < wanted_plan % 256)) then
+    return apply(key, value, nil, kind, cost, details, last)
+  elseif kind >= BAN then
+    local editor = edit(key, value, start, stop, paged_until, now)
+    return (kind == BAN and editor.ban or editor.refund)(cost, details)
+  elseif (keep ~= args[details] or may_be_outdated or plan ~= wanted_plan
+    and (plan < wanted_plan or plan % 256 < wanted_plan % 256)) and kind ~= USAGE then
     local changed = edit(key, value, start, stop, paged_until, now).keep_for(details)
-    if changed then return apply(key, changed, paged_until, false, cost, details, last) end
+    if changed then return apply(key, changed, paged_until, kind, cost, details, last) end
   end
 
   local total = total_bytes > 0 and unpack(UINT[total_bytes], value, stop - total_bytes)
-  local numbers, len, fits, shares_slot = numbers, numbers_len + 2, cost, stop > start
+  local numbers, len, fits, shares_slot = numbers, numbers_len + 2, true, stop > start
+  local can_fit = true
   numbers[len - 1], numbers[len] = now, generation
-  for window = details + 3, last, 3 do
+  for window = details + 4, last, 3 do
     local limit, length, slot = args[window], args[window + 1], args[window + 2]
     local edge = now - (length < keep and length or keep)
     if slot > 0 then
@@ -59,10 +76,10 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
 
     -- The wait is for the entry whose expiry makes room. Unless more than one unit is missing,
     -- that is the oldest.
-    if cost and (used + cost > limit or limit == 0) then
+    if (used + cost > limit or limit == 0) and kind ~= RECORD then
       fits = false
-      if cost > limit then
-        time = now
+      if cost > limit or limit == 0 then
+        time, can_fit = now, false
       elseif used + cost > limit + 1 then
         local newest = { text = value, start = start, stop = stop, width = width,
           time_bytes = time_bytes, base = base }
@@ -74,40 +91,60 @@ local function apply(key, value, paged_until, is_refund, cost, details, last)
     numbers[len - 1], numbers[len] = used, time + length - reading
   end
 
-  if fits and cost > 0 then
+  local write = call
+  if kind == CHECK then
+    if not fits and can_fit and args[details + 3] > 0 and banned_until <= now then
+      edit(key, value, start, stop, paged_until, now).ban(args[details + 3])
+    end
+    fits = fits and banned_until <= now
+    if group then
+      fits = fits and group.fits
+      write, group.fits = hold, fits
+    end
+  end
+
+  if kind == USAGE then
+    -- Counting changes nothing.
+  elseif fits and cost > 0 then
     -- In counter mode, an admission replaces the newest entry if that is in the same slot.
     local at = shares_slot and stop - width or stop
     -- There is no `entry` if it needs wider fields than the log has.
     local time_fits, entry = now - base < 2 ^ (8 * time_bytes - 1), nil
-    if time_fits and total and total + cost < 2 ^ (8 * total_bytes - 1) and total < 2 ^ 52 then
+    if time_fits and total and total + cost < 2 ^ (8 * total_bytes - 1)
+      and total < (kind == RECORD and 2 ^ 44 or 2 ^ 52) then
       entry = pack(time_field .. UINT[total_bytes], now - base, total + cost)
     elseif time_fits and not total and cost == 1 and not shares_slot then
       entry = pack(time_field, now - base)
     end
 
     local has_room = at + width + 6 <= #value or paged_until and at < start + PAGE_ENTRIES * width
-    if entry and has_room then
+    local first, held
+    if not (entry and has_room) then
+      first = seek(value, start, at, width, time_field, now - keep - base)
+      held = (at - first) / width + 1
+    end
+    if entry and has_room and not (paged_until and write == hold) then
       -- The TTL goes first: scripts don't roll back, and an entry must not outlast its key.
-      if latest < ttl_holds_from then call('PEXPIRE', key, ttl(now + keep - reading)) end
+      if latest < ttl_holds_from then write('PEXPIRE', key, ttl(now + keep)) end
       if paged_until then
         long.save((shares_slot and value:sub(1, at - 1) or value) .. entry)
       else
-        call('SETRANGE', key, offset_of(at), entry)
+        write('SETRANGE', key, offset_of(at), entry)
       end
+    elseif entry and not paged_until and held <= SHORT_LOG and held < args[details + 2] then
+      value = value:sub(1, start - total_bytes - 1) .. value:sub(first - total_bytes, at - 1)
+        .. entry .. free_space(width, held)
+      write('SET', key, value, 'PX', ttl(now + keep))
+    elseif write == hold then
+      -- Only one log can be open for these changes, so this one is opened again afterwards.
+      hold(RECORD, key, cost, details, last)
     else
-      local first = seek(value, start, at, width, time_field, now - keep - base)
-      local held, merge_at = (at - first) / width + 1, args[details + 2]
-      if entry and not paged_until and held <= SHORT_LOG and held < merge_at then
-        value = value:sub(1, start - total_bytes - 1) .. value:sub(first - total_bytes, at - 1)
-          .. entry .. free_space(width, held)
-        call('SET', key, value, 'PX', ttl(now + keep - reading))
-      else
-        edit(key, value, start, stop, paged_until, now).record(cost, shares_slot, details, last)
-      end
+      edit(key, value, start, stop, paged_until, now).record(cost, shares_slot, details, last)
     end
-  elseif cost and key == KEYS[seed % #KEYS + 1] then
+  elseif key == KEYS[seed % #KEYS + 1] then
     -- Puts back a TTL that someone has removed. That is rare, so one key a run is enough.
-    call('PEXPIRE', key, ttl(now + keep - reading), 'NX')
+    call('PEXPIRE', key, ttl(now + keep), 'NX')
   end
+  if banned_until > now then return banned_until - reading end
 end
 

@@ -12,7 +12,7 @@ local MOST_MERGED = 2 ^ 44
 
 -- Whether no window of the quota tells these two times apart.
 local function is_alike(earlier, later, details, last)
-  for window = details + 3, last, 3 do
+  for window = details + 4, last, 3 do
     local edge, slot = now - args[window + 1], args[window + 2]
     -- The longest keeps its slots after they have left it, because a longer quota may count them.
     local has_left = window + 2 < last and later <= edge - (slot > 0 and edge % slot or 0)

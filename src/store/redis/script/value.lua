@@ -26,8 +26,12 @@ local function offset_of(position)
   return string.char(48 + (offset - tens) / 100, 48 + (tens - ones) / 10, 48 + ones)
 end
 
--- A TTL that lasts for this many microseconds.
-local function ttl(micros)
+-- The end of the ban on the log that is being worked on, or 0.
+local banned_until = 0
+
+-- A TTL that lasts until `time`, and through that ban.
+local function ttl(time)
+  local micros = (time > banned_until and time or banned_until) - reading
   return ('%d'):format((micros + 999) / 1000 + 1000 + ttl_margin)
 end
 

@@ -1,0 +1,35 @@
+use crate::{Charge, Decision, Limiter};
+
+/// Each limit's decision on a request, by its limiter's name.
+///
+/// [Joined layers](crate::SlidingWindowLayer::and) put this in the extensions of each request that
+/// they pass, and of each 429. It has the limits that applied, dry runs included.
+///
+/// ```
+/// use axum::Extension;
+/// use tower_sliding_window::Decisions;
+///
+/// async fn handler(Extension(decisions): Extension<Decisions>) -> String {
+///     let left = decisions.get("tokens").map(|tokens| tokens.remaining());
+///     format!("{left:?} tokens left")
+/// }
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Decisions(Vec<(Limiter, Decision)>);
+
+impl Decisions {
+    /// The decision of the limiter with this name. Of several, it is the one that matters.
+    pub fn get(&self, limiter: &str) -> Option<Decision> {
+        Decision::most_important_of(limiter, self.iter())
+    }
+
+    /// Each limiter's name and decision, in the order of the layers.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, Decision)> {
+        self.0.iter().map(|(limiter, decision)| (limiter.name(), *decision))
+    }
+
+    pub(super) fn add(&mut self, charge: &Charge) {
+        let parts = charge.parts().iter();
+        self.0.extend(parts.filter_map(|part| Some((part.limiter.clone(), *part.decision()?))));
+    }
+}

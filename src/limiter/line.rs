@@ -1,0 +1,185 @@
+//! The lines that waiters stand in, one for each key.
+//!
+//! A waiter asks the store only when it is called. The first in line always is, and behind it as
+//! many as the last answer showed room for, so they share a round trip and nobody stampedes.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::futures::OwnedNotified;
+use tokio::sync::{Notify, oneshot};
+
+use crate::Key;
+
+/// The most requests that a layer holds for one limiter, and for one of its keys.
+const MAX_HELD: usize = 65_536;
+const MAX_HELD_FOR_A_KEY: usize = MAX_HELD / 4;
+
+#[derive(Default)]
+pub(super) struct Lines {
+    by_key: Mutex<HashMap<Key, Line>>,
+    /// Most limiters have no waiters, and then nothing needs the lock.
+    waiters: AtomicUsize,
+}
+
+#[derive(Default)]
+struct Line {
+    /// Those who have not been called, by their tickets.
+    uncalled: BTreeMap<u64, Waiter>,
+    next_ticket: u64,
+    len: usize,
+    units: u128,
+    called_units: u128,
+    room: Room,
+    changed: Arc<Notify>,
+}
+
+struct Waiter {
+    units: u64,
+    /// Tells whether there seems to be room for it.
+    call: oneshot::Sender<bool>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Room {
+    pub(super) units: u64,
+    /// Before the first answer, the room is a guess. Then only waiters of one cost ask together,
+    /// because a cheaper one could be admitted out of turn.
+    pub(super) only_for_cost: Option<u64>,
+}
+
+/// A waiter's place, which it gives up when this is dropped.
+pub(super) struct Place {
+    lines: Arc<Lines>,
+    key: Key,
+    ticket: u64,
+    /// Its cost, but at least 1.
+    units: u64,
+    call: oneshot::Receiver<bool>,
+    changed: Arc<Notify>,
+    /// What the waiter's last answer showed, for those behind it.
+    room_left: Option<u64>,
+    pub(super) units_ahead: u64,
+    /// Whether more are waiting than a layer may hold.
+    pub(super) is_overflow: bool,
+}
+
+impl Lines {
+    fn by_key(&self) -> MutexGuard<'_, HashMap<Key, Line>> {
+        self.by_key.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn has_line(&self, key: Key) -> bool {
+        self.waiters.load(SeqCst) > 0 && self.by_key().contains_key(&key)
+    }
+
+    /// Has the key's first waiter ask again, because room may have come early.
+    pub(super) fn wake(&self, key: Key) {
+        if self.waiters.load(SeqCst) > 0
+            && let Some(line) = self.by_key().get(&key)
+        {
+            line.changed.notify_waiters();
+        }
+    }
+
+    pub(super) fn wake_all(&self) {
+        self.by_key().values().for_each(|line| line.changed.notify_waiters());
+    }
+
+    /// Goes to the back of the key's line. A new line starts with `room`.
+    pub(super) fn join(self: &Arc<Self>, key: Key, cost: u64, room: Room) -> Place {
+        let mut by_key = self.by_key();
+        let line = by_key.entry(key).or_insert_with(|| Line { room, ..Line::default() });
+        let (ticket, units) = (line.next_ticket, cost.max(1));
+        let is_overflow =
+            self.waiters.fetch_add(1, SeqCst) >= MAX_HELD || line.len >= MAX_HELD_FOR_A_KEY;
+        let units_ahead = line.units.try_into().unwrap_or(u64::MAX);
+        (line.next_ticket, line.len, line.units) =
+            (ticket + 1, line.len + 1, line.units + u128::from(units));
+        let (call, changed) = (line.enqueue(ticket, units), line.changed.clone());
+        let lines = self.clone();
+        Place {
+            lines,
+            key,
+            ticket,
+            units,
+            call,
+            changed,
+            room_left: None,
+            units_ahead,
+            is_overflow,
+        }
+    }
+}
+
+impl Line {
+    fn enqueue(&mut self, ticket: u64, units: u64) -> oneshot::Receiver<bool> {
+        let (call, called) = oneshot::channel();
+        self.uncalled.insert(ticket, Waiter { units, call });
+        self.call_next();
+        called
+    }
+
+    fn remove(&mut self, place: &Place) {
+        if self.uncalled.remove(&place.ticket).is_none() {
+            self.called_units -= u128::from(place.units);
+        }
+    }
+
+    fn call_next(&mut self) {
+        while let Some(first) = self.uncalled.first_entry() {
+            let units = first.get().units;
+            let has_room = self.called_units + u128::from(units) <= self.room.units.into()
+                && self.room.only_for_cost.is_none_or(|cost| cost == units);
+            if self.called_units > 0 && !has_room {
+                return;
+            }
+            self.called_units += u128::from(units);
+            let _is_leaving = first.remove().call.send(has_room);
+        }
+    }
+}
+
+impl Place {
+    /// Waits to be called, and returns whether there seems to be room. Call it once for each turn.
+    pub(super) async fn called(&mut self) -> bool {
+        (&mut self.call).await.unwrap_or(false)
+    }
+
+    /// Completes when room may have come early, at any time from this call on.
+    pub(super) fn changed(&self) -> OwnedNotified {
+        self.changed.clone().notified_owned()
+    }
+
+    /// After a refusal, waits to be called again from the same place.
+    pub(super) fn step_back(&mut self) {
+        let lines = self.lines.clone();
+        if let Some(line) = lines.by_key().get_mut(&self.key) {
+            line.remove(self);
+            line.room = Room::default();
+            self.call = line.enqueue(self.ticket, self.units);
+        }
+    }
+
+    pub(super) fn leave(mut self, room_left: u64) {
+        self.room_left = Some(room_left);
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let mut by_key = self.lines.by_key();
+        self.lines.waiters.fetch_sub(1, SeqCst);
+        let Some(line) = by_key.get_mut(&self.key).filter(|line| line.len > 1) else {
+            by_key.remove(&self.key);
+            return;
+        };
+        line.remove(self);
+        (line.len, line.units) = (line.len - 1, line.units - u128::from(self.units));
+        if let Some(units) = self.room_left {
+            line.room = Room { units, only_for_cost: None };
+        }
+        line.call_next();
+    }
+}

@@ -1,0 +1,209 @@
+//! One limit of a group: what is asked of it, its answer, and what it still holds.
+
+use std::time::Duration;
+
+use super::Limiter;
+use crate::store::{Check, LogId, Receipt, Reply, Tally};
+use crate::{Decision, Error, Key, Quota};
+
+#[derive(Debug)]
+pub(crate) struct Part {
+    pub(crate) limiter: Limiter,
+    pub(crate) key: Key,
+    pub(crate) quota: Quota,
+    pub(crate) cost: u64,
+    /// Which of the joined layers asked.
+    pub(crate) origin: usize,
+    pub(crate) is_dry_run: bool,
+    /// `None` if this limit was not asked.
+    pub(crate) answer: Option<Result<Decision, Error>>,
+    pub(super) pricing: Pricing,
+    pub(super) has_own_quota: bool,
+    pub(super) max_wait: Duration,
+    /// Set if other parts of the group are about the same log.
+    pub(super) shared: Option<SharedLog>,
+    pub(super) hold: Hold,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Pricing {
+    Fixed,
+    Estimate,
+    /// An estimate that most callers never settle, so any store may take it.
+    EstimateOnAnyStore,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SharedLog {
+    /// The first of those parts.
+    pub(super) first: u8,
+    pub(super) is_repeat: bool,
+    pub(super) total_cost: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Hold {
+    /// It was never charged, or it has been settled.
+    Nothing,
+    Charged(Receipt),
+    Refunded,
+}
+
+impl Part {
+    #[inline]
+    pub(super) fn new(limiter: Limiter, key: Key) -> Self {
+        Self {
+            quota: limiter.quota(),
+            limiter,
+            key,
+            cost: 1,
+            origin: 0,
+            is_dry_run: false,
+            answer: None,
+            pricing: Pricing::Fixed,
+            has_own_quota: false,
+            max_wait: Duration::ZERO,
+            shared: None,
+            hold: Hold::Nothing,
+        }
+    }
+
+    #[inline]
+    pub(super) fn log(&self) -> LogId<'_> {
+        self.limiter.log(self.key, &self.quota)
+    }
+
+    #[inline]
+    pub(crate) fn decision(&self) -> Option<&Decision> {
+        self.answer.as_ref()?.as_ref().ok()
+    }
+
+    /// Whether this limit has refused or failed, and so stops its group.
+    #[inline]
+    pub(super) fn is_obstacle(&self) -> bool {
+        let stops = |answer: &Result<_, _>| !answer.as_ref().is_ok_and(Decision::is_allowed);
+        !self.is_dry_run && self.answer.as_ref().is_some_and(stops)
+    }
+
+    /// Whether an earlier part is about the same log, and so has the same decision.
+    #[inline]
+    pub(crate) fn is_repeat(&self) -> bool {
+        self.shared.is_some_and(|shared| shared.is_repeat)
+    }
+
+    /// What the whole group asks of this log.
+    pub(super) fn total_cost(&self) -> u64 {
+        self.shared.map_or(self.cost, |shared| shared.total_cost)
+    }
+
+    /// Whether it is meant to be settled or freed when the request is done.
+    #[inline]
+    pub(super) fn is_provisional(&self) -> bool {
+        self.pricing == Pricing::Estimate || self.quota.is_in_flight()
+    }
+
+    pub(super) fn is_estimate(&self) -> bool {
+        self.pricing != Pricing::Fixed && !self.quota.is_in_flight()
+    }
+
+    /// Fails where the store cannot do what is asked.
+    #[inline]
+    pub(super) fn validate(&self) -> Result<(), Error> {
+        if self.pricing == Pricing::Estimate {
+            self.limiter.extended("settle estimates")?;
+        }
+        self.limiter.can_enforce(&self.quota)
+    }
+
+    #[inline]
+    pub(super) fn check(&self) -> Reply<(Decision, Receipt)> {
+        self.limiter.0.store.check(self.log(), &self.quota, self.cost)
+    }
+
+    #[inline]
+    pub(super) fn checked(&mut self, answer: Result<(Decision, Receipt), Error>) {
+        if let Ok((decision, receipt)) = &answer
+            && decision.is_allowed()
+        {
+            self.hold = Hold::Charged(*receipt);
+        }
+        self.answer = Some(answer.map(|(decision, _)| decision));
+    }
+
+    /// What a check under `quota` would answer. It charges nothing.
+    pub(super) fn look(&self, quota: &Quota, cost: u64) -> Reply<Decision> {
+        let Some(store) = self.limiter.0.store.extended() else {
+            return Reply::later(look_by_usage(self.limiter.clone(), self.key, *quota, cost));
+        };
+        store.check_all(&[Check { log: self.log(), quota, cost }], false).and_then(move |answers| {
+            let (decision, _) =
+                answers.and_then(|mut answers| answers.pop()).ok_or_else(unanswered)?;
+            Ok(decision.uncharged(cost))
+        })
+    }
+
+    /// Starts to take the whole charge back, if there is one.
+    pub(super) fn refund(&mut self) -> Reply<()> {
+        let Hold::Charged(receipt) = self.hold else { return Reply::Ready(Ok(())) };
+        self.hold = Hold::Refunded;
+        self.limiter.give_back(self.log(), receipt, self.cost)
+    }
+
+    /// Starts to correct the charge to `cost`, if there is one.
+    pub(super) fn settle(&mut self, cost: u64) -> Reply<()> {
+        let Hold::Charged(receipt) = self.hold else { return Reply::Ready(Ok(())) };
+        if cost == 0 {
+            return self.refund();
+        }
+        self.hold = Hold::Nothing;
+        let (limiter, log) = (&self.limiter, self.log());
+        match limiter.extended("settle estimates") {
+            _ if cost == self.cost => Reply::Ready(Ok(())),
+            Err(error) => Reply::Ready(Err(error)),
+            Ok(_) if cost < self.cost => limiter.give_back(log, receipt, self.cost - cost),
+            Ok(store) => {
+                // Any more than this refuses the same requests for the same time.
+                let cost = (cost - self.cost).min(Quota::MAX_LIMIT + 1);
+                limiter.see_through(log.key, store.record(Check { log, quota: &self.quota, cost }))
+            }
+        }
+    }
+}
+
+impl Drop for Part {
+    #[inline]
+    fn drop(&mut self) {
+        if self.quota.is_in_flight() {
+            drop(self.refund());
+        }
+    }
+}
+
+/// A look at a store that can only count or charge. The counts tell whether the cost fits, but only
+/// a check tells the wait.
+async fn look_by_usage(
+    limiter: Limiter,
+    key: Key,
+    quota: Quota,
+    cost: u64,
+) -> Result<Decision, Error> {
+    let (store, log) = (&limiter.0.store, limiter.log(key, &quota));
+    let usage = store.usage(log, &quota).await?;
+    let tallies = usage.windows().iter().map(|window| {
+        let wait = if window.used() > 0 { window.reset_after() } else { window.length() };
+        Tally { used: window.used(), wait_nanos: wait.as_nanos() as u64 }
+    });
+    let mut decision = Decision::from_tallies(&quota, cost, tallies);
+    if decision.retry_after().is_some() {
+        let receipt;
+        (decision, receipt) = store.check(log, &quota, cost).await?;
+        if decision.is_allowed() {
+            limiter.give_back(log, receipt, cost).await?;
+        }
+    }
+    Ok(decision.uncharged(cost))
+}
+
+pub(super) fn unanswered() -> Error {
+    Error::config("the store's `check_all` left a check unanswered")
+}

@@ -1,0 +1,39 @@
+//! Slots in flight. Their holders are in this process, so they are a count that never expires.
+
+use super::{Extras, Log, NoRoom};
+use crate::quota::Nanos;
+
+impl Log {
+    #[inline]
+    pub(super) fn slots_held(&self) -> u64 {
+        self.extras.as_ref().map_or(0, |extras| extras.slots_held)
+    }
+
+    pub(super) fn take_slots(
+        &mut self,
+        slots: u64,
+        now: Nanos,
+        may_grow: &dyn Fn(usize) -> bool,
+    ) -> Result<(), NoRoom> {
+        if self.extras.is_none() && !may_grow(size_of::<Extras>()) {
+            return Err(NoRoom);
+        }
+        let extras = self.extras.get_or_insert_default();
+        if extras.slots_held == 0 {
+            extras.held_since = now;
+        }
+        extras.slots_held = extras.slots_held.saturating_add(slots);
+        Ok(())
+    }
+
+    /// Frees slots that were taken at `time`, and returns how many. Any that were taken before the
+    /// count was last at zero have been freed by a reset.
+    pub(super) fn free_slots(&mut self, time: Nanos, slots: u64) -> u64 {
+        let Some(extras) = self.extras.as_mut().filter(|it| it.held_since <= time) else {
+            return 0;
+        };
+        let freed = slots.min(extras.slots_held);
+        extras.slots_held -= freed;
+        freed
+    }
+}

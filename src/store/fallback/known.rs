@@ -1,0 +1,240 @@
+//! What a replica knows of one key, and how that meets Redis's answers.
+
+use super::{Heard, LocalCheck, Micros, Sighting, Verdict};
+use crate::decision::Tally;
+use crate::log::{Estimate, Log, Stamp, Summary, Weight};
+use crate::quota::{Nanos, Window};
+use crate::store::table::Expiring;
+use crate::{Decision, Quota};
+
+#[derive(Default)]
+pub(super) struct Known {
+    /// This replica's own admissions.
+    pub(super) log: Log,
+    refusal: Refusal,
+    /// Of the latest sighting, or 0 before the first.
+    generation: u64,
+    seen: Micros,
+    /// Until then, Redis should hold something that this replica has seen.
+    expected_until: Micros,
+    /// Until then, Redis's log is known to be incomplete.
+    incomplete_until: Micros,
+}
+
+/// What Redis's last refusal showed, which includes the other replicas' admissions. It is kept as a
+/// count, so that a changed quota judges it afresh.
+#[derive(Default)]
+struct Refusal {
+    window: Nanos,
+    used: u64,
+    until: Nanos,
+    /// Answers can be handled out of order, and only Redis's clock tells which came last.
+    seen: Micros,
+}
+
+impl Known {
+    /// Whether this sighting is the first sign that Redis's log has gone early, with no reset.
+    pub(super) fn notices_loss(&self, sighting: Sighting) -> bool {
+        self.is_new_log(sighting)
+            && !sighting.follows_reset
+            && (self.incomplete_until..self.expected_until).contains(&sighting.time)
+    }
+
+    pub(super) fn cover_loss(&mut self) {
+        self.incomplete_until = self.expected_until;
+    }
+
+    pub(super) fn decide_alone(&mut self, check: &LocalCheck, now: Nanos) -> Verdict {
+        self.log.age(&check.quota, now);
+        let decision = Decision::from_tallies(&check.quota, check.cost, self.tallies(check, now));
+        self.apply_ban(&check.quota, decision, now)
+    }
+
+    pub(super) fn record(&mut self, LocalCheck { quota, cost, .. }: &LocalCheck, now: Nanos) {
+        self.log.age(quota, now);
+        self.log.force_record(quota, *cost, now);
+        self.refusal.used = self.refusal.used.saturating_add(*cost);
+    }
+
+    pub(super) fn refund(&mut self, stamp: Stamp, cost: u64, now: Nanos) {
+        self.refusal.used = self.refusal.used.saturating_sub(self.log.refund(stamp, cost, now));
+    }
+
+    fn is_new_log(&self, sighting: Sighting) -> bool {
+        self.generation != 0 && self.generation != sighting.generation && self.seen <= sighting.time
+    }
+
+    /// Follows Redis from one log to the next. Returns whether its log has all that is known here.
+    pub(super) fn observe(
+        &mut self,
+        &Heard { sighting, ban_left, .. }: &Heard<'_>,
+        now: Nanos,
+    ) -> bool {
+        let is_news = self.seen < sighting.time;
+        if self.is_new_log(sighting) {
+            if sighting.follows_reset {
+                self.reset(None, now);
+            } else if sighting.time < self.incomplete_until {
+                self.incomplete_until = self.expected_until;
+            }
+        }
+        if self.seen <= sighting.time {
+            (self.generation, self.seen) = (sighting.generation, sighting.time);
+        }
+        let is_complete = self.incomplete_until <= sighting.time;
+        if is_complete && is_news {
+            self.log.lift_ban();
+        }
+        self.log.ban_for(ban_left, now);
+        self.expect(sighting.time, ban_left.as_nanos() as Nanos);
+        is_complete
+    }
+
+    /// Takes note that Redis holds something of this key for `length` from `time`.
+    fn expect(&mut self, time: Micros, length: Nanos) {
+        self.expected_until = self.expected_until.max(time + length / 1_000);
+    }
+
+    pub(super) fn confirm(&mut self, check: &LocalCheck, heard: &Heard<'_>, now: Nanos) -> Verdict {
+        let (LocalCheck { quota, cost, .. }, time) = (check, heard.sighting.time);
+        let is_complete = self.observe(heard, now);
+        self.log.age(quota, now);
+        let decision =
+            Decision::from_tallies(quota, *cost, self.beside(check, heard, is_complete, now));
+        // Other replicas can free their slots at any moment, so a refusal for those proves nothing.
+        if decision.retry_after().is_some() && !quota.is_in_flight() {
+            self.refusal = Refusal::new(&decision, now, time);
+            self.expect(time, decision.wait);
+        }
+        if is_complete {
+            Verdict::new(decision.with_ban(heard.ban_left), self.log.stamp(now))
+        } else {
+            self.apply_ban(quota, decision, now)
+        }
+    }
+
+    fn apply_ban(&mut self, quota: &Quota, decision: Decision, now: Nanos) -> Verdict {
+        let was_banned = self.log.banned_until() > now;
+        let verdict = Verdict::new(self.log.apply_ban(quota, decision, now), self.log.stamp(now));
+        Verdict { starts_ban: verdict.decision.is_banned() && !was_banned, ..verdict }
+    }
+
+    /// Records an admission, which Redis made at `time` unless this replica did.
+    pub(super) fn admitted(
+        &mut self,
+        LocalCheck { quota, cost, .. }: &LocalCheck,
+        time: Option<Micros>,
+        now: Nanos,
+    ) {
+        if *cost == 0 {
+            return;
+        }
+        self.log.force_record(quota, *cost, now);
+        if time.is_none_or(|time| self.refusal.seen < time) {
+            self.refusal.admitted(quota, *cost, now);
+        }
+        if let Some(time) = time {
+            self.expect(time, quota.longest().length);
+        }
+    }
+
+    /// This replica's own tallies, with what the last refusal showed.
+    fn tallies(
+        &self,
+        LocalCheck { quota, cost, .. }: &LocalCheck,
+        now: Nanos,
+    ) -> impl Iterator<Item = Tally> {
+        let Refusal { used, until, .. } = self.refusal;
+        quota.windows().iter().zip(self.log.tallies(quota, *cost, now)).map(move |(window, own)| {
+            if now < until && self.refusal.counts_in(window) {
+                stricter(window, *cost, own, Tally { used, wait_nanos: until - now })
+            } else {
+                own
+            }
+        })
+    }
+
+    /// Redis's tallies, or the stricter of those and this replica's if its log is incomplete.
+    pub(super) fn beside(
+        &self,
+        check: &LocalCheck,
+        heard: &Heard<'_>,
+        is_complete: bool,
+        now: Nanos,
+    ) -> impl Iterator<Item = Tally> {
+        let mut own = self.tallies(check, now);
+        check.quota.windows().iter().zip(heard.tallies).map(move |(window, &shared)| {
+            let own = if is_complete { None } else { own.next() };
+            own.map_or(shared, |own| stricter(window, check.cost, shared, own))
+        })
+    }
+
+    pub(super) fn reset(&mut self, estimate: Option<&Estimate>, now: Nanos) {
+        self.log.reset(estimate, now);
+        *self = Self { log: std::mem::take(&mut self.log), ..Self::default() };
+    }
+}
+
+/// Joins two counts of one window, each of which may miss what the other has.
+fn stricter(window: &Window, cost: u64, a: Tally, b: Tally) -> Tally {
+    let severity = |tally: &Tally| {
+        if window.fits(tally.used, cost) { (false, tally.used) } else { (true, tally.wait_nanos) }
+    };
+    Tally { used: a.used.max(b.used), ..std::cmp::max_by_key(a, b, severity) }
+}
+
+impl Refusal {
+    fn new(decision: &Decision, now: Nanos, seen: Micros) -> Self {
+        let used = decision.limit.saturating_sub(decision.remaining);
+        Self { window: decision.window, used, until: now + decision.wait, seen }
+    }
+
+    /// What filled one window is in every longer one too, but says nothing of a shorter.
+    fn counts_in(&self, window: &Window) -> bool {
+        window.length >= self.window
+    }
+
+    /// An admission that did not fit in the room that was left shows the refusal to be out of date.
+    fn admitted(&mut self, quota: &Quota, cost: u64, now: Nanos) {
+        let fits = |window: &Window| !self.counts_in(window) || window.fits(self.used, cost);
+        if now < self.until && quota.windows().iter().all(fits) {
+            self.used = self.used.saturating_add(cost);
+        } else {
+            *self = Self::default();
+        }
+    }
+}
+
+impl Expiring for Known {
+    fn heap_bytes(&self) -> usize {
+        self.log.heap_bytes()
+    }
+
+    fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
+        if self.refusal.until <= now {
+            self.refusal = Refusal::default();
+        }
+        let refused_until = Some(self.refusal.until).filter(|&until| until > 0);
+        self.log.tidy(now).into_iter().chain(refused_until).min()
+    }
+
+    fn weight(&self, now: Nanos) -> Option<Weight> {
+        let own = self.log.weight(now)?;
+        Some(Weight { units: own.units.max(self.refusal.used), ..own })
+    }
+
+    fn banned_until(&self) -> Nanos {
+        self.log.banned_until()
+    }
+
+    fn summary(&self) -> Summary {
+        let (own, Refusal { window, used, until, .. }) = (self.log.summary(), &self.refusal);
+        let retention = own.retention.max(*window);
+        let latest = own.latest.max(until.saturating_sub(retention));
+        Summary { units: own.units.max(*used), latest, retention }
+    }
+
+    fn inherit(&mut self, estimate: Estimate) {
+        self.log.inherit(estimate);
+    }
+}

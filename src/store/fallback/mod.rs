@@ -1,0 +1,160 @@
+//! What this replica knows by itself: its own admissions, and the refusals and bans it has seen.
+//!
+//! It is kept up while Redis answers. It decides alone when Redis does not, and has a say beside
+//! Redis for a key whose log Redis has lost.
+
+mod known;
+
+use std::time::Duration;
+
+use self::known::Known;
+use super::clock::Clock;
+use super::id::LocalId;
+use super::table::Table;
+use crate::decision::Tally;
+use crate::few::Few;
+use crate::log::Stamp;
+use crate::quota::{Nanos, Window};
+use crate::{Decision, Error, Quota, Usage};
+
+/// Matches no log, for a check that left no entry here.
+pub(super) const NOT_RECORDED: Stamp = Stamp { time: 0, generation: u64::MAX };
+
+/// A time on Redis's clock.
+type Micros = u64;
+
+pub(super) struct Fallback {
+    table: Table<Known>,
+    clock: Clock,
+}
+
+/// Which log an answer from Redis was about, and when.
+#[derive(Clone, Copy)]
+pub(super) struct Sighting {
+    pub(super) time: Micros,
+    /// Differs each time that a key's log starts afresh.
+    pub(super) generation: u64,
+    /// Whether it was a reset that started this log.
+    pub(super) follows_reset: bool,
+}
+
+/// A [`Check`](super::Check) that owns what it needs.
+pub(super) struct LocalCheck {
+    pub(super) id: LocalId,
+    pub(super) quota: Quota,
+    pub(super) cost: u64,
+}
+
+/// Redis's answer about one log.
+pub(super) struct Heard<'a> {
+    pub(super) sighting: Sighting,
+    pub(super) tallies: &'a [Tally],
+    pub(super) ban_left: Duration,
+}
+
+pub(super) struct Verdict {
+    pub(super) decision: Decision,
+    /// Finds the admission here again.
+    pub(super) stamp: Stamp,
+    /// Whether this replica has started a ban that Redis does not know of.
+    pub(super) starts_ban: bool,
+}
+
+impl Verdict {
+    pub(super) fn new(decision: Decision, stamp: Stamp) -> Self {
+        Self { decision, stamp, starts_ban: false }
+    }
+}
+
+fn keys_of(checks: &[LocalCheck]) -> impl Iterator<Item = (LocalId, &[Window])> {
+    checks.iter().map(|check| (check.id, check.quota.windows()))
+}
+
+impl Fallback {
+    pub(super) fn new(max_bytes: usize, clock: Clock) -> Self {
+        Self { table: Table::new(max_bytes), clock }
+    }
+
+    fn visit<R>(&self, id: LocalId, visit: impl FnOnce(&mut Known, Nanos) -> R) -> R {
+        self.table.entry(id, self.clock.now()).visit(visit)
+    }
+
+    /// Whether this sighting is the first sign that Redis's log has gone early, with no reset.
+    pub(super) fn notices_loss(&self, id: LocalId, sighting: Sighting) -> bool {
+        let mut entry = self.table.entry(id, self.clock.now());
+        entry.known().is_some_and(|known| known.notices_loss(sighting))
+    }
+
+    /// Has what this replica knows count beside Redis's answers, until what was lost has expired.
+    pub(super) fn cover_loss(&self, id: LocalId) {
+        self.visit(id, |known, _| known.cover_loss());
+    }
+
+    /// Takes note of Redis's answers to a group, which stand unless a log is incomplete.
+    pub(super) fn confirm(
+        &self,
+        checks: &[LocalCheck],
+        heard: &[Heard<'_>],
+        may_charge: bool,
+    ) -> Few<Verdict> {
+        self.table.update_all(keys_of(checks), self.clock.now(), |logs, now| {
+            let each = checks.iter().zip(heard).zip(&mut *logs);
+            let verdicts: Few<_> =
+                each.map(|((check, heard), log)| log.value.confirm(check, heard, now)).collect();
+            if may_charge && verdicts.iter().all(|verdict| verdict.decision.is_allowed()) {
+                for ((check, heard), log) in checks.iter().zip(heard).zip(logs) {
+                    log.value.admitted(check, Some(heard.sighting.time), now);
+                }
+            }
+            verdicts
+        })
+    }
+
+    /// What Redis has counted, raised to this replica's counts if Redis's log is incomplete.
+    pub(super) fn confirm_usage(&self, check: &LocalCheck, heard: &Heard<'_>) -> Usage {
+        let usage = |known: &mut Known, now| {
+            let is_complete = known.observe(heard, now);
+            let usage =
+                Usage::from_tallies(&check.quota, known.beside(check, heard, is_complete, now));
+            usage.with_ban(if is_complete { heard.ban_left } else { known.log.ban_left(now) })
+        };
+        self.table.force((check.id, check.quota.windows()), self.clock.now(), usage)
+    }
+
+    /// Decides without Redis.
+    pub(super) fn check(&self, checks: &[LocalCheck], may_charge: bool) -> Few<Verdict> {
+        self.table.update_all(keys_of(checks), self.clock.now(), |logs, now| {
+            let each = checks.iter().zip(&mut *logs);
+            let verdicts: Few<_> =
+                each.map(|(check, log)| log.value.decide_alone(check, now)).collect();
+            if may_charge && verdicts.iter().all(|verdict| verdict.decision.is_allowed()) {
+                checks
+                    .iter()
+                    .zip(logs)
+                    .for_each(|(check, log)| log.value.admitted(check, None, now));
+            }
+            verdicts
+        })
+    }
+
+    pub(super) fn record(&self, check: &LocalCheck) {
+        let key = (check.id, check.quota.windows());
+        self.table.force(key, self.clock.now(), |known, now| known.record(check, now));
+    }
+
+    pub(super) fn ban(&self, id: LocalId, length: Duration) {
+        self.table.force((id, &[]), self.clock.now(), |known, now| known.log.ban_for(length, now));
+    }
+
+    pub(super) fn ban_left(&self, id: LocalId) -> Duration {
+        self.visit(id, |known, now| known.log.ban_left(now))
+    }
+
+    pub(super) fn refund(&self, id: LocalId, stamp: Stamp, cost: u64) {
+        self.visit(id, |known, now| known.refund(stamp, cost, now));
+    }
+
+    pub(super) fn reset(&self, id: LocalId) -> Result<(), Error> {
+        self.table.entry(id, self.clock.now()).reset(Known::reset)
+    }
+}

@@ -1,0 +1,93 @@
+//! Changes the values of several keys in one atomic step.
+
+use std::hash::BuildHasher;
+
+use super::{Expiring, Table};
+use crate::few::Few;
+use crate::quota::{Nanos, Window};
+use crate::store::id::LocalId;
+
+/// A key of the group, and its value while that is out of the table.
+pub(in crate::store) struct Member<'a, V> {
+    pub(in crate::store) value: V,
+    id: LocalId,
+    windows: &'a [Window],
+    hash: u64,
+    /// Which of the group's locks guards it.
+    lock: usize,
+    /// Its place in its shard and its size, if it was known.
+    held: Option<(usize, usize)>,
+}
+
+impl<V: Expiring> Table<V> {
+    /// Runs `change` on the values of `keys`, which all differ.
+    ///
+    /// It cannot stop halfway to evict, so it may allocate freely, and others make way afterwards.
+    pub(in crate::store) fn update_all<'a, R>(
+        &self,
+        keys: impl Iterator<Item = (LocalId, &'a [Window])>,
+        reading: Nanos,
+        change: impl FnOnce(&mut [Member<'a, V>], Nanos) -> R,
+    ) -> R {
+        self.sweep_if_due(reading);
+        let member = |(id, windows): (LocalId, _)| {
+            let hash = self.hasher.hash_one(id.bits);
+            Member { value: V::default(), id, windows, hash, lock: 0, held: None }
+        };
+        let mut members: Few<_> = keys.map(member).collect();
+
+        // Every group locks its shards in rising order, so no two can deadlock.
+        let shard_of = |member: &Member<V>| self.shard_index(member.hash as usize);
+        let mut locks = Few::default();
+        let mut lowest = 0;
+        while let Some(index) = members.iter().map(shard_of).filter(|&it| it >= lowest).min() {
+            let guarded = members.iter_mut().filter(|member| shard_of(member) == index);
+            guarded.for_each(|member| member.lock = locks.len());
+            locks.push(self.lock(index));
+            lowest = index + 1;
+        }
+        let now = locks.iter_mut().fold(reading, |now, shard| shard.advance_to(now));
+
+        // Preparing and inserting can move keys, so neither happens while a value is out.
+        for Member { value, id, windows, hash, lock, .. } in members.iter_mut() {
+            let shard = &mut locks[*lock];
+            shard.advance_to(now);
+            if shard.find(*hash, id.bits).is_none() {
+                *value = self.prepare_insert(shard, *id, windows);
+            }
+        }
+        for Member { value, id, hash, lock, held, .. } in members.iter_mut() {
+            if let Some(at) = locks[*lock].find(*hash, id.bits) {
+                std::mem::swap(value, locks[*lock].value(at));
+                *held = Some((at, value.heap_bytes()));
+            }
+        }
+        let result = change(&mut members, now);
+        for Member { value, lock, held, .. } in members.iter_mut() {
+            if let Some((at, bytes)) = *held {
+                self.resized(&mut locks[*lock], bytes, value.heap_bytes());
+                std::mem::swap(value, locks[*lock].value(at));
+            }
+        }
+        for member in members.iter_mut().filter(|member| member.held.is_none()) {
+            if let Some(expiry) = member.value.tidy(now) {
+                let value = std::mem::take(&mut member.value);
+                self.insert(&mut locks[member.lock], (member.id, member.windows), value, expiry);
+            }
+        }
+
+        drop(locks);
+        while !self.may_grow(0) && self.make_room(now).is_ok() {}
+        result
+    }
+
+    /// [`Self::update_all`] for one key, and a change that must not fail for lack of room.
+    pub(in crate::store) fn force<R>(
+        &self,
+        key: (LocalId, &[Window]),
+        reading: Nanos,
+        change: impl FnOnce(&mut V, Nanos) -> R,
+    ) -> R {
+        self.update_all([key].into_iter(), reading, |one, now| change(&mut one[0].value, now))
+    }
+}

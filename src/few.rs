@@ -3,42 +3,62 @@ use std::ops::{Deref, DerefMut};
 /// A list that usually has one item, and then needs no allocation.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Few<T> {
+    Empty,
     One(T),
-    /// Never of length 1, so that equal lists compare equal.
-    Other(Vec<T>),
+    Several(Vec<T>),
 }
 
 impl<T> Few<T> {
     #[inline]
     pub(crate) fn push(&mut self, item: T) {
+        self.push_with(|| item);
+    }
+
+    /// Makes the item in its place, which spares a large one a copy.
+    #[inline(always)]
+    pub(crate) fn push_with(&mut self, make: impl FnOnce() -> T) -> &mut T {
         match self {
-            Self::Other(items) if items.is_empty() => *self = Self::One(item),
-            Self::Other(items) => items.push(item),
-            Self::One(_) => {
-                let mut items = Vec::with_capacity(4);
-                if let Self::One(first) = std::mem::take(self) {
-                    items.push(first);
-                }
-                items.push(item);
-                *self = Self::Other(items);
-            }
+            // An assignment would build the item elsewhere first, to drop the old value.
+            Self::Empty => std::mem::forget(std::mem::replace(self, Self::One(make()))),
+            _ => self.push_another(make()),
         }
+        let last = self.len() - 1;
+        &mut self[last]
+    }
+
+    #[inline(never)]
+    fn push_another(&mut self, item: T) {
+        let mut items = match std::mem::take(self) {
+            Self::Empty => Vec::new(),
+            Self::One(first) => {
+                let mut items = Vec::with_capacity(4);
+                items.push(first);
+                items
+            }
+            Self::Several(items) => items,
+        };
+        items.push(item);
+        *self = Self::Several(items);
     }
 }
 
 impl<T> Default for Few<T> {
     #[inline]
     fn default() -> Self {
-        Self::Other(Vec::new())
+        Self::Empty
     }
 }
 
 impl<T> FromIterator<T> for Few<T> {
     #[inline]
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
-        let mut few = Self::default();
-        items.into_iter().for_each(|item| few.push(item));
-        few
+        let mut items = items.into_iter();
+        let Some(first) = items.next() else { return Self::Empty };
+        let Some(second) = items.next() else { return Self::One(first) };
+        let mut all = Vec::with_capacity(items.size_hint().0 + 2);
+        all.extend([first, second]);
+        all.extend(items);
+        Self::Several(all)
     }
 }
 
@@ -48,8 +68,9 @@ impl<T> Deref for Few<T> {
     #[inline]
     fn deref(&self) -> &[T] {
         match self {
+            Self::Empty => &[],
             Self::One(item) => std::slice::from_ref(item),
-            Self::Other(items) => items,
+            Self::Several(items) => items,
         }
     }
 }
@@ -58,8 +79,9 @@ impl<T> DerefMut for Few<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         match self {
+            Self::Empty => &mut [],
             Self::One(item) => std::slice::from_mut(item),
-            Self::Other(items) => items,
+            Self::Several(items) => items,
         }
     }
 }

@@ -1,58 +1,71 @@
 use std::fmt;
 use std::sync::Arc;
 
-use http::response;
+use http::{HeaderMap, response};
 
-use super::Meter;
 use super::policy::Policy;
-use super::respond::headers;
-use crate::limiter::{Boxed, Part};
+use super::respond::{headers, report};
+use super::{Headers, Meter};
+use crate::limiter::{Boxed, Group, Part};
 use crate::{Charge, Error};
 
 /// An admitted request whose response still needs headers, a refund or a settlement.
 ///
 /// Dropping it settles, so that happens however the request ends.
 pub(super) struct Admission {
-    policy: Arc<Policy>,
-    charge: Charge,
+    /// Only where `style` does not say all, because threads contend for its reference count.
+    policy: Option<Arc<Policy>>,
+    style: Headers,
+    group: Group<'static>,
     meter: Option<Meter>,
 }
 
 impl Admission {
+    #[inline(always)]
+    pub(super) fn new(policy: &Arc<Policy>, group: &mut Group, meter: Option<Meter>) -> Box<Self> {
+        let (style, policy) = match policy.members() {
+            [only] if !policy.refunds => (only.headers, None),
+            _ => (Headers::None, Some(policy.clone())),
+        };
+        // With the box made first, the charge is copied straight into it.
+        Box::write(Box::new_uninit(), Self { policy, style, group: group.take(), meter })
+    }
+
     #[inline]
-    pub(super) fn new(policy: Arc<Policy>, charge: Charge, meter: Option<Meter>) -> Box<Self> {
-        Box::new(Self { policy, charge, meter })
+    pub(super) fn may_refund(&self) -> bool {
+        self.policy.as_ref().is_some_and(|policy| policy.refunds)
     }
 
     /// Starts the refunds that this response earns, and returns them if they take time. Slots in
     /// flight are held until the body ends, whatever the response.
-    #[inline]
     pub(super) fn refund(
         &mut self,
         response: &response::Parts,
     ) -> Option<Boxed<Result<(), Error>>> {
-        let members = &self.policy.members;
+        let members = self.policy.as_ref()?.members();
         let is_earned = |part: &Part| {
             let refund_if = members[part.origin].refund_if.as_ref();
-            refund_if.is_some_and(|refund| !part.quota.is_in_flight() && refund(response))
+            refund_if.is_some_and(|refund| !part.quota().is_in_flight() && refund(response))
         };
-        let may_refund = members.iter().any(|member| member.refund_if.is_some());
-        may_refund.then(|| self.charge.refund_now(is_earned))?
+        self.group.refund_now(is_earned)
     }
 
     pub(super) fn count_refunds(&mut self, result: Result<(), Error>) {
-        self.charge.count_refunds(result);
+        self.group.count_refunds(result);
     }
 
     #[inline]
-    pub(super) fn write_headers(&self, response: &mut response::Parts) {
-        headers::write(&mut self.policy.reports(&self.charge), &mut response.headers);
+    pub(super) fn write_headers(&self, response: &mut HeaderMap) {
+        let style = |origin: usize| {
+            self.policy.as_ref().map_or(self.style, |it| it.members()[origin].headers)
+        };
+        headers::write(&mut report::of(&self.group, style), response);
     }
 
     /// Whether it must last until the response's body ends.
     #[inline]
     pub(super) fn is_open(&self) -> bool {
-        self.meter.is_some() || self.charge.is_provisional()
+        self.meter.is_some() || self.group.is_provisional()
     }
 }
 
@@ -61,7 +74,7 @@ impl Drop for Admission {
     fn drop(&mut self) {
         if let Some(cost) = self.meter.as_ref().and_then(Meter::close) {
             // It goes on without its future, and a failure is logged and counted.
-            drop(self.charge.take().settle(cost));
+            drop(Charge(std::mem::replace(&mut self.group, Group::new())).settle(cost));
         }
     }
 }

@@ -75,7 +75,7 @@ impl SlidingWindowLayer {
     pub fn new(limit: impl Into<Limit>, extractor: impl KeyExtractor) -> Self {
         let limiter = limit.into().limiter_or(Limiter::new);
         let members = vec![Member::new(limiter, Arc::new(extractor))];
-        Self { policy: Arc::new(Policy { members }) }
+        Self::of(members)
     }
 
     /// Limits only the [routes](Self::route) that it is given, and passes the rest.
@@ -113,9 +113,10 @@ impl SlidingWindowLayer {
     /// let layer = SlidingWindowLayer::new(per_key, key::Header::new("x-api-key"))
     ///     .and(SlidingWindowLayer::new(overall, key::Global));
     /// ```
-    pub fn and(mut self, other: Self) -> Self {
-        Arc::make_mut(&mut self.policy).members.extend(Arc::unwrap_or_clone(other.policy).members);
-        self
+    pub fn and(self, other: Self) -> Self {
+        let mut members = self.into_members();
+        members.extend(other.into_members());
+        Self::of(members)
     }
 
     /// Gives the requests that match `pattern` their own limit, in place of the layer's quota and
@@ -142,9 +143,10 @@ impl SlidingWindowLayer {
     ///
     /// If the pattern is malformed or clashes with an earlier one, or this comes after
     /// [`and`](Self::and).
-    pub fn try_route(mut self, pattern: &str, limit: impl Into<Limit>) -> Result<Self, Error> {
+    pub fn try_route(self, pattern: &str, limit: impl Into<Limit>) -> Result<Self, Error> {
         let pattern = Pattern::parse(pattern)?;
-        let [member] = &mut Arc::make_mut(&mut self.policy).members[..] else {
+        let mut members = self.into_members();
+        let [member] = &mut members[..] else {
             return Err(Error::config(format!(
                 "the route `{}` could belong to any of the joined layers; add it before `and`",
                 pattern.as_str(),
@@ -153,7 +155,7 @@ impl SlidingWindowLayer {
         let limiter =
             limit.into().limiter_or(|quota| member.limiter.child(pattern.as_str(), quota));
         member.routes.add(pattern, limiter)?;
-        Ok(self)
+        Ok(Self::of(members))
     }
 
     /// Picks each request's quota, as for a paid plan. `None` means the layer's own.
@@ -299,9 +301,18 @@ impl SlidingWindowLayer {
         self.with(|member| member.on_refusal = Some(hook.clone()))
     }
 
-    fn with(mut self, change: impl FnMut(&mut Member)) -> Self {
-        Arc::make_mut(&mut self.policy).members.iter_mut().for_each(change);
-        self
+    fn with(self, change: impl FnMut(&mut Member)) -> Self {
+        let mut members = self.into_members();
+        members.iter_mut().for_each(change);
+        Self::of(members)
+    }
+
+    fn of(members: Vec<Member>) -> Self {
+        Self { policy: Arc::new(Policy::new(members)) }
+    }
+
+    fn into_members(self) -> Vec<Member> {
+        Arc::unwrap_or_clone(self.policy).into_members()
     }
 }
 
@@ -322,7 +333,7 @@ impl<S> Layer<S> for SlidingWindowLayer {
 impl fmt::Debug for SlidingWindowLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SlidingWindowLayer")
-            .field("limits", &self.policy.members)
+            .field("limits", &self.policy.members())
             .finish_non_exhaustive()
     }
 }

@@ -1,4 +1,5 @@
-use crate::{Charge, Decision, Limiter};
+use crate::limiter::Group;
+use crate::{Decision, Limiter};
 
 /// Each limit's decision on a request, by its limiter's name.
 ///
@@ -28,8 +29,10 @@ impl Decisions {
         self.0.iter().map(|(limiter, decision)| (limiter.name(), *decision))
     }
 
-    pub(super) fn add(&mut self, charge: &Charge) {
-        let parts = charge.parts().iter();
-        self.0.extend(parts.filter_map(|part| Some((part.limiter.clone(), *part.decision()?))));
+    pub(super) fn add(&mut self, group: &Group) {
+        let parts = group.parts().iter();
+        self.0.extend(
+            parts.filter_map(|part| Some((Limiter::clone(&part.limiter), *part.decision()?))),
+        );
     }
 }

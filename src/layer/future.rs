@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::{Request, Response, request, response};
+use http::{Request, Response, request};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::ResponseBody;
 use super::admission::Admission;
 use super::policy::{Policy, Verdict};
-use crate::limiter::Boxed;
-use crate::{Charge, Error};
+use crate::Error;
+use crate::limiter::{Boxed, Deciding, Group};
 
 const POLLED_AGAIN: &str = "a response future was polled after it completed";
 
@@ -31,8 +31,8 @@ pin_project! {
     // Whatever only some requests need is boxed, because the future is copied several times.
     #[project = StateProjection]
     enum State<S, B, F, ResBody> {
-        Deciding { decided: Boxed<Charge>, waiting: Option<Box<Waiting<S, B>>> },
-        Readying { charge: Box<Unused>, waiting: Option<Box<Waiting<S, B>>> },
+        Deciding { decided: Deciding, waiting: Option<Box<Waiting<S, B>>> },
+        Readying { group: Box<Unused>, waiting: Option<Box<Waiting<S, B>>> },
         // The handler is dropped first, so that the settlement has its last word.
         Called { #[pin] future: F, admission: Option<Box<Admission>> },
         Refunding { refunds: Boxed<Result<(), Error>>, waiting: Option<Box<Refunding<ResBody>>> },
@@ -50,21 +50,21 @@ pub(super) struct Waiting<S, B> {
 }
 
 /// The charge of a request that has not reached the service, which is refunded if it never does.
-struct Unused(Charge);
+struct Unused(Group<'static>);
 
 impl Drop for Unused {
     fn drop(&mut self) {
-        drop(self.0.take().refund());
+        drop(self.0.refund_now(|_| true));
     }
 }
 
 /// A response that waits for its refund, so that the client's next request finds the room.
-type Refunding<ResBody> = (response::Parts, ResBody, Box<Admission>);
+type Refunding<ResBody> = (Response<ResBody>, Box<Admission>);
 
 impl<S: Service<Request<B>>, B> Waiting<S, B> {
-    fn proceed<ResBody>(self, charge: &mut Charge) -> State<S, B, S::Future, ResBody> {
+    fn proceed<ResBody>(self, group: &mut Group) -> State<S, B, S::Future, ResBody> {
         let Self { mut inner, policy, mut head, body, .. } = self;
-        match policy.judge(&mut head, charge) {
+        match policy.judge(&mut head, group) {
             Verdict::Refuse(response) => State::Refused { response: Some(response) },
             Verdict::Pass(admission) => {
                 State::Called { future: inner.call(Request::from_parts(head, body)), admission }
@@ -74,7 +74,7 @@ impl<S: Service<Request<B>>, B> Waiting<S, B> {
 }
 
 impl<S: Service<Request<B>>, B, ResBody> ResponseFuture<S, B, ResBody> {
-    pub(super) fn deciding(decided: Boxed<Charge>, waiting: Waiting<S, B>) -> Self {
+    pub(super) fn deciding(decided: Deciding, waiting: Waiting<S, B>) -> Self {
         Self { state: State::Deciding { decided, waiting: Some(Box::new(waiting)) } }
     }
 
@@ -99,36 +99,43 @@ where
         loop {
             let next = match state.as_mut().project() {
                 StateProjection::Deciding { decided, waiting } => {
-                    let mut charge = ready!(decided.as_mut().poll(cx));
+                    let mut group = ready!(decided.as_mut().poll(cx));
                     let waiting = waiting.take().expect(POLLED_AGAIN);
-                    if waiting.is_ready || !charge.may_pass() {
-                        waiting.proceed(&mut charge)
+                    if waiting.is_ready || !group.may_pass() {
+                        waiting.proceed(&mut group)
                     } else {
-                        State::Readying { charge: Box::new(Unused(charge)), waiting: Some(waiting) }
+                        State::Readying { group: Box::new(Unused(group)), waiting: Some(waiting) }
                     }
                 }
-                StateProjection::Readying { charge, waiting } => {
+                StateProjection::Readying { group, waiting } => {
                     ready!(waiting.as_mut().expect(POLLED_AGAIN).inner.poll_ready(cx))?;
-                    waiting.take().expect(POLLED_AGAIN).proceed(&mut charge.0.take())
+                    waiting.take().expect(POLLED_AGAIN).proceed(&mut group.0.take())
                 }
                 StateProjection::Called { future, admission } => {
-                    let (response, admission) = (ready!(future.poll(cx)), admission.take());
-                    let Some(mut admission) = admission else {
+                    if admission.is_none() {
+                        let response = ready!(future.poll(cx))?;
                         return Poll::Ready(Ok(
-                            response?.map(|body| ResponseBody::inner(body, None))
+                            response.map(|body| ResponseBody::inner(body, None))
                         ));
-                    };
+                    }
+                    let response = ready!(future.poll(cx));
+                    let mut admission = admission.take().expect(POLLED_AGAIN);
+                    if !admission.may_refund() {
+                        return Poll::Ready(Ok(finish(response?, admission)));
+                    }
                     let (head, body) = response?.into_parts();
-                    let Some(refunds) = admission.refund(&head) else {
-                        return Poll::Ready(Ok(finish(head, body, admission)));
+                    let refunds = admission.refund(&head);
+                    let response = Response::from_parts(head, body);
+                    let Some(refunds) = refunds else {
+                        return Poll::Ready(Ok(finish(response, admission)));
                     };
-                    State::Refunding { refunds, waiting: Some(Box::new((head, body, admission))) }
+                    State::Refunding { refunds, waiting: Some(Box::new((response, admission))) }
                 }
                 StateProjection::Refunding { refunds, waiting } => {
                     let result = ready!(refunds.as_mut().poll(cx));
-                    let (head, body, mut admission) = *waiting.take().expect(POLLED_AGAIN);
+                    let (response, mut admission) = *waiting.take().expect(POLLED_AGAIN);
                     admission.count_refunds(result);
-                    return Poll::Ready(Ok(finish(head, body, admission)));
+                    return Poll::Ready(Ok(finish(response, admission)));
                 }
                 StateProjection::Refused { response } => {
                     let response = response.take().expect(POLLED_AGAIN);
@@ -140,13 +147,11 @@ where
     }
 }
 
-fn finish<B>(
-    mut head: response::Parts,
-    body: B,
-    admission: Box<Admission>,
-) -> Response<ResponseBody<B>> {
-    admission.write_headers(&mut head);
-    Response::from_parts(head, ResponseBody::inner(body, Some(admission).filter(|it| it.is_open())))
+#[inline(always)]
+fn finish<B>(mut response: Response<B>, admission: Box<Admission>) -> Response<ResponseBody<B>> {
+    admission.write_headers(response.headers_mut());
+    let admission = Some(admission).filter(|admission| admission.is_open());
+    response.map(|body| ResponseBody::inner(body, admission))
 }
 
 impl<S: Service<Request<B>>, B, ResBody> fmt::Debug for ResponseFuture<S, B, ResBody> {

@@ -9,8 +9,9 @@ use http::{Response, request, response};
 
 use super::Headers;
 use super::rules::routes::Routes;
+use crate::limiter::Group;
 use crate::telemetry::Throttle;
-use crate::{Ask, Decision, Error, ErrorKind, KeyExtractor, Limiter, Quota};
+use crate::{Decision, Error, ErrorKind, KeyExtractor, Limiter, Quota};
 
 type RequestHook<T> = Option<Arc<dyn Fn(&request::Parts) -> T + Send + Sync>>;
 type ResponseHook = Option<Arc<dyn Fn(&response::Parts) -> bool + Send + Sync>>;
@@ -61,25 +62,34 @@ impl Member {
         }
     }
 
-    /// What a request asks of this limit, if anything. `place` is this member's in its policy.
-    #[inline]
-    pub(super) fn ask(&self, place: usize, request: &request::Parts) -> Result<Option<Ask>, Error> {
+    /// Adds what a request asks of this limit, if anything. `place` is this member's in its policy.
+    #[inline(always)]
+    pub(super) fn ask<'a>(
+        &'a self,
+        place: usize,
+        request: &request::Parts,
+        group: &mut Group<'a>,
+    ) -> Result<(), Error> {
         if self.skip_if.as_ref().is_some_and(|skip| skip(request)) {
-            return Ok(None);
+            return Ok(());
         }
-        let (limiter, quota) = match self.routes.find(&request.method, request.uri.path()) {
+        let (limiter, quota_fn) = match self.routes.find(request) {
             Some(limiter) => (limiter, None),
-            None if self.routes_only => return Ok(None),
-            None => (&self.limiter, self.quota_fn.as_ref().and_then(|quota| quota(request))),
+            None if self.routes_only => return Ok(()),
+            None => (&self.limiter, self.quota_fn.as_ref()),
         };
-        let mut ask = limiter.ask(self.extractor.extract(request)?);
-        if let Some(quota) = quota {
-            ask = ask.quota(quota);
+        let part = group.add(limiter, self.extractor.extract(request)?);
+        (part.origin, part.is_dry_run) = (place, self.dry_run);
+        if let Some(quota) = quota_fn.and_then(|quota| quota(request)) {
+            part.set_quota(quota);
         }
-        if let Some(cost) = self.cost_fn.as_ref().map(|cost| cost(request)) {
-            ask = if self.is_metered { ask.estimate(cost) } else { ask.cost(cost) };
+        if let Some(cost) = &self.cost_fn {
+            part.set_cost(cost(request), self.is_metered);
         }
-        Ok(Some(ask.for_layer(place, self.dry_run, self.max_wait)))
+        if !self.dry_run {
+            part.max_wait = self.max_wait;
+        }
+        Ok(())
     }
 
     /// The style of the headers that this limit sends.
@@ -122,14 +132,10 @@ impl Member {
         }
     }
 
-    pub(super) fn customize(
-        &self,
-        request: &request::Parts,
-        response: Response<Bytes>,
-    ) -> Response<Bytes> {
-        match &self.on_refusal {
-            Some(on_refusal) => on_refusal(request, response),
-            None => response,
+    #[inline]
+    pub(super) fn customize(&self, request: &request::Parts, response: &mut Response<Bytes>) {
+        if let Some(on_refusal) = &self.on_refusal {
+            *response = on_refusal(request, std::mem::take(response));
         }
     }
 }

@@ -8,7 +8,7 @@ use tower_service::Service;
 use super::ResponseBody;
 use super::future::{ResponseFuture, Waiting};
 use super::policy::{Policy, Verdict};
-use crate::Charge;
+use crate::limiter::Group;
 
 /// The service that a [`SlidingWindowLayer`](super::SlidingWindowLayer) makes.
 ///
@@ -34,15 +34,15 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut head, body) = request.into_parts();
-        let mut charge = Charge::new();
-        let verdict = match self.policy.plan(&head, &mut charge) {
+        let mut group = Group::new();
+        let verdict = match self.policy.plan(&head, &mut group) {
             Some(refusal) => refusal,
-            None => match charge.decide() {
-                None => self.policy.judge(&mut head, &mut charge),
+            None => match group.decide(self.policy.holds_requests) {
+                None => self.policy.judge(&mut head, &mut group),
                 Some(decided) => {
                     let mut inner = take_readied(&mut self.inner);
                     // A request that is held must not keep what `poll_ready` reserved from others.
-                    let is_ready = !self.policy.may_hold_requests();
+                    let is_ready = !self.policy.holds_requests;
                     if !is_ready {
                         drop(take_readied(&mut inner));
                     }
@@ -75,7 +75,7 @@ impl<S: fmt::Debug> fmt::Debug for SlidingWindow<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SlidingWindow")
             .field("inner", &self.inner)
-            .field("limits", &self.policy.members)
+            .field("limits", &self.policy.members())
             .finish_non_exhaustive()
     }
 }

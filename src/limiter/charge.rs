@@ -1,7 +1,5 @@
-use super::part::{Hold, Part, Pricing};
-use super::replies::{Boxed, all_done};
-use super::{Ask, Limiter};
-use crate::few::Few;
+use super::part::{Part, Pricing};
+use super::{Ask, Group, Limiter};
 use crate::store::Reply;
 use crate::{Decision, Error, Key};
 
@@ -9,9 +7,7 @@ use crate::{Decision, Error, Key};
 ///
 /// Dropping it leaves its units charged, and frees its slots in flight.
 #[derive(Debug)]
-pub struct Charge {
-    pub(super) parts: Few<Part>,
-}
+pub struct Charge(pub(crate) Group<'static>);
 
 impl Limiter {
     /// The most limits that one request can be charged to.
@@ -76,14 +72,15 @@ impl Limiter {
     pub fn charge_all(
         asks: impl IntoIterator<Item = Ask>,
     ) -> impl Future<Output = Result<Charge, Error>> + Send {
-        let parts = asks.into_iter().take(Self::MAX_GROUP + 1).map(|ask| ask.0).collect();
-        let mut charge = Charge { parts };
+        let parts = asks.into_iter().take(Self::MAX_GROUP + 1).map(|ask| ask.0);
+        let mut group = Group { parts: parts.collect() };
         async move {
-            if let Some(later) = charge.decide() {
-                charge = later.await;
+            let may_wait = group.parts.iter().any(|part| !part.max_wait.is_zero());
+            if let Some(later) = group.decide(may_wait) {
+                group = later.await;
             }
-            match charge.deciding_part().and_then(|part| part.answer.as_ref()) {
-                Some(Ok(_)) => Ok(charge),
+            match group.deciding_part().and_then(|part| part.answer.as_ref()) {
+                Some(Ok(_)) => Ok(Charge(group)),
                 Some(Err(error)) => Err(error.clone()),
                 None => Err(Error::config("a group needs at least one limit")),
             }
@@ -96,7 +93,7 @@ impl Charge {
     /// refused, and otherwise the one with the least room.
     #[inline]
     pub fn decision(&self) -> Decision {
-        self.deciding_part().and_then(Part::decision).copied().unwrap_or(Decision::UNLIMITED)
+        self.0.deciding_part().and_then(Part::decision).copied().unwrap_or(Decision::UNLIMITED)
     }
 
     /// The decision of the limiter with this name. Of several, it is the one that matters.
@@ -107,7 +104,7 @@ impl Charge {
     /// Each limiter's name and decision, in the order of the asks. A limit is left out if its store
     /// failed while another refused.
     pub fn decisions(&self) -> impl Iterator<Item = (&str, Decision)> {
-        self.parts.iter().filter_map(|part| Some((part.limiter.name(), *part.decision()?)))
+        self.0.parts.iter().filter_map(|part| Some((part.limiter.name(), *part.decision()?)))
     }
 
     /// Replaces every estimate with the true `cost`, and frees the slots in flight.
@@ -121,7 +118,7 @@ impl Charge {
     ///
     /// If a store fails, or is a custom one that cannot settle. That limit's estimate then stands.
     pub fn settle(mut self, cost: u64) -> impl Future<Output = Result<(), Error>> + Send {
-        let reply = self.settle_where(cost, |_| true);
+        let reply = self.0.settle_where(cost, |_| true);
         async { reply.await }
     }
 
@@ -158,8 +155,8 @@ impl Charge {
         let is_meant = |part: &Part| {
             part.limiter.name() == limiter.trim() && (part.is_estimate() || part.is_provisional())
         };
-        let reply = if self.parts.iter().any(is_meant) {
-            self.settle_where(cost, is_meant)
+        let reply = if self.0.parts.iter().any(is_meant) {
+            self.0.settle_where(cost, is_meant)
         } else {
             Reply::Ready(Err(Error::config(format!(
                 "this charge has no estimate named {limiter:?}"
@@ -174,79 +171,7 @@ impl Charge {
     /// The refund starts with this call, and goes on if the future is dropped. While Redis is away
     /// it returns `Ok` at once, and is applied when Redis is back.
     pub fn refund(mut self) -> impl Future<Output = Result<(), Error>> + Send {
-        let reply = self.refund_where(|_| true);
+        let reply = self.0.refund_where(|_| true);
         async { reply.await }
-    }
-}
-
-/// What the layer needs beside the above.
-impl Charge {
-    #[inline]
-    pub(crate) fn new() -> Self {
-        Self { parts: Few::default() }
-    }
-
-    #[inline]
-    pub(crate) fn take(&mut self) -> Self {
-        std::mem::replace(self, Self::new())
-    }
-
-    #[inline]
-    pub(crate) fn add(&mut self, ask: Ask) {
-        self.parts.push(ask.0);
-    }
-
-    #[inline]
-    pub(crate) fn parts(&self) -> &[Part] {
-        &self.parts
-    }
-
-    /// The enforced limit whose answer is the group's. A refusal comes before an error, and that
-    /// before an admission.
-    #[inline]
-    pub(crate) fn deciding_part(&self) -> Option<&Part> {
-        // Of equals, `max_by_key` picks the last.
-        let answered = self.parts.iter().rev().filter(|part| part.answer.is_some());
-        let importance =
-            |part: &&Part| (part.is_obstacle(), part.decision().map(Decision::importance));
-        answered.filter(|part| !part.is_dry_run).max_by_key(importance)
-    }
-
-    /// Whether it has an estimate to settle or a slot to free.
-    #[inline]
-    pub(crate) fn is_provisional(&self) -> bool {
-        self.parts.iter().any(|part| part.is_provisional() && matches!(part.hold, Hold::Charged(_)))
-    }
-
-    /// Starts the refunds. `None` if they are done already, and [counted](Self::count_refunds).
-    pub(crate) fn refund_now(
-        &mut self,
-        is_refunded: impl Fn(&Part) -> bool,
-    ) -> Option<Boxed<Result<(), Error>>> {
-        match self.refund_where(is_refunded) {
-            Reply::Ready(result) => self.count_refunds(result),
-            Reply::Later(refunds) => return Some(refunds),
-        }
-        None
-    }
-
-    /// Has the decisions show the room that refunds have made. One that failed made none.
-    pub(crate) fn count_refunds(&mut self, result: Result<(), Error>) {
-        for Part { hold, answer, cost, .. } in self.parts.iter_mut().filter(|_| result.is_ok()) {
-            if let (Hold::Refunded, Some(Ok(decision))) = (*hold, answer) {
-                (*decision, *hold) = (decision.uncharged(*cost), Hold::Nothing);
-            }
-        }
-    }
-
-    pub(super) fn refund_where(&mut self, is_meant: impl Fn(&Part) -> bool) -> Reply<()> {
-        all_done(self.parts.iter_mut().filter(|part| is_meant(part)).map(Part::refund))
-    }
-
-    fn settle_where(&mut self, cost: u64, is_meant: impl Fn(&Part) -> bool) -> Reply<()> {
-        // Estimates go first, so that whoever gets a freed slot finds the true cost.
-        let estimates = self.parts.iter_mut().filter(|part| part.is_estimate() && is_meant(part));
-        let settled = all_done(estimates.map(|part| part.settle(cost)));
-        all_done([settled, self.refund_where(|part| part.quota.is_in_flight() && is_meant(part))])
     }
 }

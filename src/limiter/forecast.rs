@@ -1,21 +1,21 @@
 //! Works out when a waiter's turn will come, counting those ahead of it.
 
-use super::Charge;
+use super::Group;
 use super::part::Part;
 use super::replies::join;
 use crate::Decision;
 use crate::store::Reply;
 
-impl Charge {
+impl Group<'_> {
     /// Answers for each part as if the units that are `ahead` of it were admitted first, as soon as
     /// they fit. It charges nothing.
     pub(super) async fn forecast(&mut self, ahead: impl Fn(usize) -> u64) {
         let (mut owners, mut looks) = (Vec::new(), Vec::new());
         for (at, part) in self.parts.iter().enumerate().filter(|(_, part)| !part.is_dry_run) {
-            if ahead(at) == 0 || !part.quota.can_fit(part.total_cost()) {
-                looks.push(part.look(&part.quota, part.total_cost()));
+            if ahead(at) == 0 || !part.quota().can_fit(part.total_cost()) {
+                looks.push(part.look(part.quota(), part.total_cost()));
             } else {
-                let windows = 0..part.quota.windows().len();
+                let windows = 0..part.quota().windows().len();
                 looks.extend(windows.map(|window| turn_in(part, window, ahead(at))));
             }
             owners.resize(looks.len(), at);
@@ -37,7 +37,7 @@ impl Charge {
 /// after the time at which the rest would fit. That is exact for one window and costs of 1, and
 /// otherwise the earliest that it can come.
 fn turn_in(part: &Part, index: usize, ahead: u64) -> Reply<Decision> {
-    let (quota, window) = (part.quota, part.quota.windows()[index]);
+    let (quota, window) = (*part.quota(), part.quota().windows()[index]);
     let before_last_unit = ahead.saturating_add(part.total_cost()) - 1;
     let rounds = if quota.is_in_flight() { 0 } else { before_last_unit / window.limit };
     let with_less_room = quota.lowered(index, before_last_unit % window.limit);

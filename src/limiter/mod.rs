@@ -1,4 +1,5 @@
 mod ask;
+mod batches;
 mod charge;
 mod forecast;
 mod group;
@@ -16,6 +17,7 @@ use arc_swap::ArcSwap;
 
 pub use self::ask::Ask;
 pub use self::charge::Charge;
+pub(crate) use self::group::{Deciding, Group};
 use self::line::Lines;
 pub(crate) use self::part::Part;
 use self::refusals::Refusals;

@@ -1,5 +1,6 @@
 //! One limit of a group: what is asked of it, its answer, and what it still holds.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use super::Limiter;
@@ -7,19 +8,23 @@ use crate::store::{Check, LogId, Receipt, Reply, Tally};
 use crate::{Decision, Error, Key, Quota};
 
 #[derive(Debug)]
-pub(crate) struct Part {
-    pub(crate) limiter: Limiter,
+pub(crate) struct Part<'a> {
+    /// Borrowed where possible, because threads contend for its reference count.
+    pub(crate) limiter: Cow<'a, Limiter>,
     pub(crate) key: Key,
-    pub(crate) quota: Quota,
+    /// `None` for the limiter's first, which spares most requests a copy.
+    pub(super) other_quota: Option<Quota>,
     pub(crate) cost: u64,
     /// Which of the joined layers asked.
     pub(crate) origin: usize,
+    /// A dry run holds no other limit back.
     pub(crate) is_dry_run: bool,
+    /// How long the request may wait for this limit.
+    pub(crate) max_wait: Duration,
     /// `None` if this limit was not asked.
     pub(crate) answer: Option<Result<Decision, Error>>,
     pub(super) pricing: Pricing,
     pub(super) has_own_quota: bool,
-    pub(super) max_wait: Duration,
     /// Set if other parts of the group are about the same log.
     pub(super) shared: Option<SharedLog>,
     pub(super) hold: Hold,
@@ -49,11 +54,12 @@ pub(super) enum Hold {
     Refunded,
 }
 
-impl Part {
-    #[inline]
-    pub(super) fn new(limiter: Limiter, key: Key) -> Self {
+impl<'a> Part<'a> {
+    /// [`Self::follow_limiter`] comes next.
+    #[inline(always)]
+    pub(super) fn new(limiter: Cow<'a, Limiter>, key: Key) -> Self {
         Self {
-            quota: limiter.quota(),
+            other_quota: None,
             limiter,
             key,
             cost: 1,
@@ -68,9 +74,53 @@ impl Part {
         }
     }
 
+    /// Moves what this part holds to one that can outlive the borrow.
+    #[inline(always)]
+    pub(super) fn take(&mut self) -> Part<'static> {
+        Part {
+            limiter: Cow::Owned(Limiter::clone(&self.limiter)),
+            answer: self.answer.take(),
+            hold: std::mem::replace(&mut self.hold, Hold::Nothing),
+            key: self.key,
+            other_quota: self.other_quota,
+            cost: self.cost,
+            origin: self.origin,
+            is_dry_run: self.is_dry_run,
+            max_wait: self.max_wait,
+            pricing: self.pricing,
+            has_own_quota: self.has_own_quota,
+            shared: self.shared,
+        }
+    }
+
+    /// Takes on the limiter's present quota, unless the part has its own.
+    #[inline]
+    pub(super) fn follow_limiter(&mut self) -> &mut Self {
+        if let Some(quota) = self.limiter.0.later_quota.get().filter(|_| !self.has_own_quota) {
+            self.other_quota = Some(**quota.load());
+        }
+        self
+    }
+
+    #[inline]
+    pub(crate) fn set_cost(&mut self, cost: u64, is_estimate: bool) {
+        self.cost = cost;
+        self.pricing = if is_estimate { Pricing::Estimate } else { Pricing::Fixed };
+    }
+
+    #[inline]
+    pub(crate) fn set_quota(&mut self, quota: Quota) {
+        (self.other_quota, self.has_own_quota) = (Some(quota), true);
+    }
+
+    #[inline]
+    pub(crate) fn quota(&self) -> &Quota {
+        self.other_quota.as_ref().unwrap_or(&self.limiter.0.first_quota)
+    }
+
     #[inline]
     pub(super) fn log(&self) -> LogId<'_> {
-        self.limiter.log(self.key, &self.quota)
+        self.limiter.log(self.key, self.quota())
     }
 
     #[inline]
@@ -99,11 +149,11 @@ impl Part {
     /// Whether it is meant to be settled or freed when the request is done.
     #[inline]
     pub(super) fn is_provisional(&self) -> bool {
-        self.pricing == Pricing::Estimate || self.quota.is_in_flight()
+        self.pricing == Pricing::Estimate || self.quota().is_in_flight()
     }
 
     pub(super) fn is_estimate(&self) -> bool {
-        self.pricing != Pricing::Fixed && !self.quota.is_in_flight()
+        self.pricing != Pricing::Fixed && !self.quota().is_in_flight()
     }
 
     /// Fails where the store cannot do what is asked.
@@ -112,15 +162,15 @@ impl Part {
         if self.pricing == Pricing::Estimate {
             self.limiter.extended("settle estimates")?;
         }
-        self.limiter.can_enforce(&self.quota)
+        self.limiter.can_enforce(self.quota())
     }
 
     #[inline]
     pub(super) fn check(&self) -> Reply<(Decision, Receipt)> {
-        self.limiter.0.store.check(self.log(), &self.quota, self.cost)
+        self.limiter.0.store.check(self.log(), self.quota(), self.cost)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn checked(&mut self, answer: Result<(Decision, Receipt), Error>) {
         if let Ok((decision, receipt)) = &answer
             && decision.is_allowed()
@@ -133,7 +183,12 @@ impl Part {
     /// What a check under `quota` would answer. It charges nothing.
     pub(super) fn look(&self, quota: &Quota, cost: u64) -> Reply<Decision> {
         let Some(store) = self.limiter.0.store.extended() else {
-            return Reply::later(look_by_usage(self.limiter.clone(), self.key, *quota, cost));
+            return Reply::later(look_by_usage(
+                Limiter::clone(&self.limiter),
+                self.key,
+                *quota,
+                cost,
+            ));
         };
         store.check_all(&[Check { log: self.log(), quota, cost }], false).and_then(move |answers| {
             let (decision, _) =
@@ -164,16 +219,16 @@ impl Part {
             Ok(store) => {
                 // Any more than this refuses the same requests for the same time.
                 let cost = (cost - self.cost).min(Quota::MAX_LIMIT + 1);
-                limiter.see_through(log.key, store.record(Check { log, quota: &self.quota, cost }))
+                limiter.see_through(log.key, store.record(Check { log, quota: self.quota(), cost }))
             }
         }
     }
 }
 
-impl Drop for Part {
+impl Drop for Part<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.quota.is_in_flight() {
+        if self.quota().is_in_flight() {
             drop(self.refund());
         }
     }

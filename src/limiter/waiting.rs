@@ -6,8 +6,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::line::{Place, Room};
 use super::part::Part;
-use super::replies::Boxed;
-use super::{Charge, Limiter};
+use super::{Deciding, Group, Limiter};
 use crate::{Decision, Error, ErrorKind, Key};
 
 /// The `max_wait` of [`Limiter::acquire`]. A layer's is always less.
@@ -46,19 +45,19 @@ impl Limiter {
             Error::new(ErrorKind::NeverFits, message)
         };
         let mut ask = self.ask(key).cost(cost);
-        self.can_check(&ask.0.quota)?;
-        if !ask.0.quota.can_fit(cost) {
+        self.can_check(ask.0.quota())?;
+        if !ask.0.quota().can_fit(cost) {
             return Err(never_fits());
         }
         ask.0.max_wait = FOREVER;
         let charge = Self::charge_all([ask]).await?;
         // The quota may have changed meanwhile.
-        self.can_check(&charge.parts[0].quota)?;
+        self.can_check(charge.0.parts[0].quota())?;
         Some(charge.decision()).filter(Decision::is_allowed).ok_or_else(never_fits)
     }
 }
 
-impl Part {
+impl Part<'_> {
     /// Whether a request must go to the back of this limit's line before it may ask.
     fn must_queue(&self) -> bool {
         self.max_wait == FOREVER
@@ -67,7 +66,7 @@ impl Part {
 
     fn join_line(&self) -> Place {
         let cost = self.total_cost();
-        let guess = Room { units: self.quota.smallest_limit(), only_for_cost: Some(cost.max(1)) };
+        let guess = Room { units: self.quota().smallest_limit(), only_for_cost: Some(cost.max(1)) };
         let room = if self.answer.is_none() { guess } else { Room::default() };
         self.limiter.0.lines.join(self.log().key, cost, room)
     }
@@ -76,7 +75,7 @@ impl Part {
     fn is_hopeless(&self, waited: Duration) -> bool {
         let wait = self.decision().and_then(|decision| match decision.retry_after() {
             // A slot may be freed at any moment.
-            Some(_) if self.quota.is_in_flight() && !decision.is_banned() => {
+            Some(_) if self.quota().is_in_flight() && !decision.is_banned() => {
                 Some(Duration::from_nanos(1))
             }
             wait => wait,
@@ -85,10 +84,10 @@ impl Part {
     }
 }
 
-impl Charge {
+impl Group<'_> {
     /// [`Self::ask`] for a group that may wait for some of its limits.
     #[inline(never)]
-    pub(super) fn ask_or_wait(&mut self) -> Option<Boxed<Self>> {
+    pub(super) fn ask_or_wait(&mut self) -> Option<Deciding> {
         let asking = if self.parts.iter().any(Part::must_queue) {
             self.prepare();
             None
@@ -98,13 +97,13 @@ impl Charge {
         if asking.is_none() && self.is_final(Duration::ZERO) {
             return None;
         }
-        let (mut charge, arrival) = (self.take(), Instant::now());
+        let (mut group, arrival) = (self.take(), Instant::now());
         Some(Box::pin(async move {
             if let Some(asking) = asking {
-                charge = asking.await;
+                group = asking.await;
             }
-            while !charge.is_final(arrival.elapsed()) && charge.wait_in_a_line(arrival).await {}
-            charge
+            while !group.is_final(arrival.elapsed()) && group.wait_in_a_line(arrival).await {}
+            group
         }))
     }
 
@@ -164,7 +163,7 @@ impl Charge {
                     Duration::ZERO
                 }
                 _ if self.is_final(arrival.elapsed()) => return place.leave(0),
-                Some(Ok(decision)) if decision.is_banned() || !part.quota.is_in_flight() => {
+                Some(Ok(decision)) if decision.is_banned() || !part.quota().is_in_flight() => {
                     decision.reset_after()
                 }
                 _ => IN_FLIGHT_POLL,
@@ -175,9 +174,7 @@ impl Charge {
     }
 
     async fn ask_again(&mut self) {
-        for part in self.parts.iter_mut().filter(|part| !part.has_own_quota) {
-            part.quota = part.limiter.quota();
-        }
+        self.parts.iter_mut().for_each(|part| _ = part.follow_limiter());
         if let Some(asking) = self.ask() {
             *self = asking.await;
         }

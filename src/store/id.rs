@@ -78,6 +78,13 @@ impl<'a> LogId<'a> {
     }
 }
 
+impl PartialEq for LogId<'_> {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        (self.key, self.name.mask) == (other.key, other.name.mask)
+    }
+}
+
 impl std::fmt::Debug for LogId<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("LogId").field("limiter", &self.limiter()).finish_non_exhaustive()

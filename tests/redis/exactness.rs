@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tower_sliding_window::store::{LogId, Receipt, Reply, conformance};
+use tower_sliding_window::store::{Check, Extended, LogId, Receipt, Reply, conformance};
 use tower_sliding_window::{
     Decision, MemoryStore, Quota, RedisStore, SlidingWindowLayer, Store, Usage, key,
 };
@@ -53,17 +53,55 @@ fn same<T: PartialEq + Debug + Send + 'static>(redis: Reply<T>, memory: Reply<T>
     })
 }
 
+/// Keeps both stores' stamps in the receipt.
+fn agreed(
+    redis: (Decision, Receipt),
+    memory: (Decision, Receipt),
+    must_agree: bool,
+) -> (Decision, Receipt) {
+    let ((decision, Receipt([a, b, ..])), (expected, Receipt([c, d, ..]))) = (redis, memory);
+    assert!(decision == expected || !must_agree, "{decision:?} is not {expected:?}");
+    (decision, Receipt([a, b, c, d]))
+}
+
+impl Extended for Both {
+    fn id(&self) -> usize {
+        self.redis.id()
+    }
+
+    fn check_all(
+        &self,
+        checks: &[Check<'_>],
+        may_charge: bool,
+    ) -> Reply<Option<Vec<(Decision, Receipt)>>> {
+        let (redis, memory) =
+            (self.redis.check_all(checks, may_charge), self.memory.check_all(checks, may_charge));
+        let must_agree = checks.iter().all(|check| self.must_agree(check.log, check.quota));
+        Reply::later(async move {
+            let both = redis.await?.unwrap().into_iter().zip(memory.await?.unwrap());
+            Ok(Some(both.map(|(redis, memory)| agreed(redis, memory, must_agree)).collect()))
+        })
+    }
+
+    fn record(&self, check: Check<'_>) -> Reply<()> {
+        same(self.redis.record(check), self.memory.record(check))
+    }
+
+    fn ban(&self, log: LogId<'_>, length: Duration) -> Reply<()> {
+        same(self.redis.ban(log, length), self.memory.ban(log, length))
+    }
+}
+
 impl Store for Both {
+    fn extended(&self) -> Option<&dyn Extended> {
+        Some(self)
+    }
+
     fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
         let (redis, memory) =
             (self.redis.check(log, quota, cost), self.memory.check(log, quota, cost));
         let must_agree = self.must_agree(log, quota);
-        Reply::later(async move {
-            let (decision, Receipt([a, b, ..])) = redis.await?;
-            let (expected, Receipt([c, d, ..])) = memory.await?;
-            assert!(decision == expected || !must_agree, "{decision:?} is not {expected:?}");
-            Ok((decision, Receipt([a, b, c, d])))
-        })
+        Reply::later(async move { Ok(agreed(redis.await?, memory.await?, must_agree)) })
     }
 
     fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {

@@ -1,4 +1,4 @@
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -157,19 +157,24 @@ impl ClientIp {
     }
 
     /// Behind a proxy that no range covers, every client would silently share one budget.
-    #[inline]
+    #[inline(always)]
     fn warn_of_undeclared_proxy(&self, peer: IpAddr, request: &Parts) {
         if !self.warned.load(Relaxed)
             && (is_private(peer) || self.header_is_chosen && self.proxies.is_empty())
             && request.headers.contains_key(&self.header)
             && !self.warned.swap(true, Relaxed)
         {
-            tracing::warn!(
-                "ignoring `{}`, because its sender is not a trusted proxy; if it is your proxy, \
-                 all its clients share one budget until `ClientIp::trust_proxies` covers it",
-                self.header,
-            );
+            self.warn_of_ignored_header();
         }
+    }
+
+    #[cold]
+    fn warn_of_ignored_header(&self) {
+        tracing::warn!(
+            "ignoring `{}`, because its sender is not a trusted proxy; if it is your proxy, \
+                 all its clients share one budget until `ClientIp::trust_proxies` covers it",
+            self.header,
+        );
     }
 }
 
@@ -182,6 +187,14 @@ impl Default for ClientIp {
 impl KeyExtractor for ClientIp {
     #[inline]
     fn extract(&self, request: &Parts) -> Result<Key, Error> {
+        // Fast path: IPv4 and no proxy. Moving an `IpAddr` about takes longer than all the rest.
+        if let Some(SocketAddr::V4(peer)) = peer::socket(&request.extensions)
+            && self.hops == 0
+            && self.proxies.is_empty()
+        {
+            self.warn_of_undeclared_proxy(IpAddr::V4(*peer.ip()), request);
+            return Ok(Key::address(IpAddr::V4(*peer.ip()), self.ipv6_prefix));
+        }
         Ok(Key::address(self.address(request)?, self.ipv6_prefix))
     }
 }

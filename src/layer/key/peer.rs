@@ -6,13 +6,17 @@ use http::Extensions;
 
 #[inline]
 pub(super) fn address(extensions: &Extensions) -> Option<IpAddr> {
+    Some(socket(extensions)?.ip().to_canonical())
+}
+
+#[inline]
+pub(super) fn socket(extensions: &Extensions) -> Option<SocketAddr> {
     let peer = None;
     #[cfg(feature = "axum")]
     let peer = peer.or_else(|| axum_peer(extensions));
     #[cfg(feature = "tonic")]
     let peer = peer.or_else(|| tonic_peer(extensions));
-    let peer: SocketAddr = peer.or_else(|| extensions.get().copied())?;
-    Some(peer.ip().to_canonical())
+    peer.or_else(|| extensions.get().copied())
 }
 
 #[cfg(feature = "axum")]

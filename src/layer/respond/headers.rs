@@ -6,7 +6,7 @@ use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::report::Report;
-use super::text::{Text, whole_millis, whole_seconds};
+use super::text::{Text, number_header, whole_millis, whole_seconds};
 use crate::Decision;
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -72,7 +72,7 @@ fn ietf_keys(style: Headers) -> Option<(&'static str, &'static str)> {
 fn write_ietf(reports: &mut [Report<'_>], headers: &mut HeaderMap) {
     let mut text = Text::new();
     for report in reports.iter_mut().filter(|report| ietf_keys(report.style).is_some()) {
-        while is_name_taken(report, headers) {
+        while !headers.is_empty() && is_name_taken(report, headers) {
             report.copy += report.namesakes;
         }
         for window in report.quota.windows() {
@@ -111,6 +111,7 @@ fn is_name_taken(report: &Report<'_>, headers: &HeaderMap) -> bool {
     })
 }
 
+#[inline]
 fn number_in(headers: &HeaderMap, name: &HeaderName) -> Option<u64> {
     headers.get(name)?.to_str().ok()?.parse().ok()
 }
@@ -122,7 +123,7 @@ fn write_legacy(Report { decision, .. }: &Report<'_>, headers: &mut HeaderMap) {
         (other, reset) <= (decision.remaining, number_in(headers, &X_RESET).unwrap_or(u64::MAX))
     });
     if !other_is_tighter {
-        let reset = decision.has_reset().then(|| reset.into());
+        let reset = decision.has_reset().then(|| number_header(reset));
         replace(headers, [X_LIMIT, X_REMAINING, X_RESET], decision, reset);
     }
 }
@@ -142,14 +143,15 @@ fn write_openai(report @ Report { decision, .. }: &Report<'_>, headers: &mut Hea
     }
 }
 
+#[inline(always)]
 fn replace(
     headers: &mut HeaderMap,
     [limit, remaining, reset]: [HeaderName; 3],
     decision: &Decision,
     wait: Option<HeaderValue>,
 ) {
-    let _ = headers.try_insert(limit, decision.limit.into());
-    let _ = headers.try_insert(remaining, decision.remaining.into());
+    let _ = headers.try_insert(limit, number_header(decision.limit));
+    let _ = headers.try_insert(remaining, number_header(decision.remaining));
     match wait {
         Some(wait) => drop(headers.try_insert(reset, wait)),
         None => drop(headers.remove(reset)),
@@ -160,9 +162,9 @@ fn replace(
 pub(crate) fn write_retry_after(wait: Duration, with_millis: bool, headers: &mut HeaderMap) {
     if !headers.contains_key(RETRY_AFTER) {
         let wait = wait.as_nanos() as u64;
-        append(headers, RETRY_AFTER, Some(whole_seconds(wait).into()));
+        append(headers, RETRY_AFTER, Some(number_header(whole_seconds(wait))));
         if with_millis && !headers.contains_key(RETRY_AFTER_MS) {
-            append(headers, RETRY_AFTER_MS, Some(whole_millis(wait).into()));
+            append(headers, RETRY_AFTER_MS, Some(number_header(whole_millis(wait))));
         }
     }
 }
@@ -173,6 +175,7 @@ pub(crate) fn forbid_retry(headers: &mut HeaderMap) {
 }
 
 /// A response whose header map is at its maximum size goes without, where `append` would panic.
+#[inline(always)]
 fn append(headers: &mut HeaderMap, name: HeaderName, value: Option<HeaderValue>) {
     if let Some(value) = value {
         let _ = headers.try_append(name, value);

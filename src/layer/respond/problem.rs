@@ -11,6 +11,7 @@ use crate::{Decision, Error, ErrorKind};
 const NEVER_FITS: &str = "The request costs more than the quota allows, so it can never fit.";
 
 /// The 429, with an RFC 9457 body of the type that the `RateLimit` draft registers.
+#[inline]
 pub(crate) fn over_limit(decision: &Decision, reports: &[Report<'_>]) -> Response<Bytes> {
     let mut body = Text::new();
     body.push(concat!(
@@ -30,9 +31,10 @@ pub(crate) fn over_limit(decision: &Decision, reports: &[Report<'_>]) -> Respons
     }
     body.push("]}");
 
-    problem(StatusCode::TOO_MANY_REQUESTS, body.into_body())
+    problem(StatusCode::TOO_MANY_REQUESTS, body.to_body())
 }
 
+#[inline]
 pub(super) fn explain_refusal(decision: &Decision, text: &mut Text) {
     if decision.never_fits() {
         text.push(NEVER_FITS);
@@ -49,7 +51,7 @@ pub(crate) fn failed(error: &Error) -> Response<Bytes> {
     body.push(r#"{"type":"about:blank","title":""#).push(status.canonical_reason().unwrap_or(""));
     body.push(r#"","status":"#).push(status.as_str());
     body.push(r#","detail":""#).escaped(&detail).push(r#""}"#);
-    problem(status, body.into_body())
+    problem(status, body.to_body())
 }
 
 /// What a client may know of an error. Its own mistakes are spelled out; ours go to the log.
@@ -78,6 +80,7 @@ pub(crate) fn explain(error: &Error) -> (StatusCode, String) {
     (status, detail.to_owned())
 }
 
+#[inline(always)]
 fn problem(status: StatusCode, body: Bytes) -> Response<Bytes> {
     const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
     let mut response = Response::new(body);

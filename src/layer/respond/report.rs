@@ -3,6 +3,7 @@
 use super::headers::Headers;
 use super::text::Text;
 use crate::few::Few;
+use crate::limiter::Group;
 use crate::quota::Nanos;
 use crate::{Decision, Quota};
 
@@ -18,19 +19,10 @@ pub(crate) struct Report<'a> {
     pub(super) namesakes: u64,
 }
 
-impl<'a> Report<'a> {
-    #[inline]
-    pub(crate) fn new(
-        limiter: &'a str,
-        quota: &'a Quota,
-        decision: &'a Decision,
-        style: Headers,
-    ) -> Self {
-        Self { limiter, quota, decision, style, copy: 1, namesakes: 1 }
-    }
-
+impl Report<'_> {
     /// A window's quoted name: `"api"` alone, or `"api-1s"` and `"api-1d"` for several. A name that
     /// another limit has becomes `"api-2"`.
+    #[inline]
     pub(super) fn push_name(&self, text: &mut Text, window: Nanos) {
         text.push("\"").escaped(self.limiter);
         self.push_copy(text);
@@ -40,6 +32,7 @@ impl<'a> Report<'a> {
         text.push("\"");
     }
 
+    #[inline]
     pub(super) fn push_copy(&self, text: &mut Text) {
         if self.copy > 1 {
             text.push("-").number(self.copy);
@@ -47,10 +40,16 @@ impl<'a> Report<'a> {
     }
 }
 
-/// Collects a group's reports, and numbers those that share a name.
-#[inline]
-pub(crate) fn numbered<'a>(reports: impl Iterator<Item = Report<'a>>) -> Few<Report<'a>> {
-    let mut reports: Few<_> = reports.collect();
+/// A report for each enforced limit that has a decision, and for each log once. `style` is that of
+/// the layer with this place.
+#[inline(always)]
+pub(crate) fn of<'a>(group: &'a Group, style: impl Fn(usize) -> Headers) -> Few<Report<'a>> {
+    let mut reports = Few::Empty;
+    for part in group.parts().iter().filter(|part| !part.is_dry_run && !part.is_repeat()) {
+        let Some(decision) = part.decision() else { continue };
+        let (limiter, quota, style) = (part.limiter.name(), part.quota(), style(part.origin));
+        reports.push_with(|| Report { limiter, quota, decision, style, copy: 1, namesakes: 1 });
+    }
     for later in 1..reports.len() {
         for earlier in 0..later {
             if reports[earlier].limiter.eq_ignore_ascii_case(reports[later].limiter) {

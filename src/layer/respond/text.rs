@@ -1,21 +1,45 @@
 //! Builds header values and bodies without `fmt`, which would cost more than the decision.
 
+use std::sync::LazyLock;
+
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
 
 use crate::quota::{Nanos, Span};
 
-pub(super) struct Text(Vec<u8>);
+/// Most header values and bodies fit in this, and then need no buffer on the heap.
+const SHORT: usize = 256;
+
+pub(super) struct Text {
+    short: [u8; SHORT],
+    len: usize,
+    /// The text, once it is longer.
+    long: Vec<u8>,
+}
 
 impl Text {
+    #[inline]
     pub(super) fn new() -> Self {
-        Self(Vec::with_capacity(256))
+        Self { short: [0; SHORT], len: 0, long: Vec::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, text: &str) -> &mut Self {
-        self.0.extend_from_slice(text.as_bytes());
+        match self.short.get_mut(self.len..self.len + text.len()) {
+            Some(room) => room.copy_from_slice(text.as_bytes()),
+            None => self.push_long(text),
+        }
+        self.len += text.len();
         self
+    }
+
+    fn push_long(&mut self, text: &str) {
+        if let Some(start) = self.short.get(..self.len) {
+            self.long.clear();
+            self.long.reserve(2 * SHORT);
+            self.long.extend_from_slice(start);
+        }
+        self.long.extend_from_slice(text.as_bytes());
     }
 
     #[inline]
@@ -26,7 +50,7 @@ impl Text {
     /// Starts an item of a list.
     #[inline]
     pub(super) fn next_item(&mut self) -> &mut Self {
-        if self.0.is_empty() { self } else { self.push(", ") }
+        if self.len == 0 { self } else { self.push(", ") }
     }
 
     /// A time as Go prints it, such as `20ms`, `1.5s` or `6m0s`, rounded up to a millisecond.
@@ -53,12 +77,9 @@ impl Text {
 
     /// Text for a part of a header's name. Each run of what a name cannot hold becomes a `-`.
     pub(super) fn token(&mut self, text: &str) -> &mut Self {
-        for byte in text.bytes() {
-            if byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
-                self.0.push(byte);
-            } else if self.0.last() != Some(&b'-') {
-                self.0.push(b'-');
-            }
+        let is_separator = |c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c);
+        for (index, word) in text.split(is_separator).filter(|word| !word.is_empty()).enumerate() {
+            self.push(if index == 0 { "" } else { "-" }).push(word);
         }
         self
     }
@@ -70,6 +91,7 @@ impl Text {
 
     /// Text for the inside of a quoted string. JSON and Structured Fields escape printable ASCII
     /// alike; control characters, which neither may hold, become spaces.
+    #[inline]
     pub(super) fn escaped(&mut self, mut text: &str) -> &mut Self {
         let is_special = |byte: u8| byte < b' ' || byte == b'"' || byte == b'\\';
         while let Some(at) = text.bytes().position(is_special) {
@@ -83,25 +105,39 @@ impl Text {
         self.push(text)
     }
 
+    #[inline]
     pub(super) fn as_bytes(&self) -> &[u8] {
-        &self.0
+        self.short.get(..self.len).unwrap_or(&self.long)
     }
 
-    pub(super) fn into_body(self) -> Bytes {
-        self.0.into()
+    #[inline]
+    pub(super) fn to_body(&self) -> Bytes {
+        Bytes::copy_from_slice(self.as_bytes())
     }
 
     /// Copies the text out and starts afresh. Sharing one buffer costs more in reference counts.
+    #[inline(always)]
     pub(super) fn take_header(&mut self) -> Option<HeaderValue> {
-        let value = HeaderValue::from_bytes(&self.0).ok();
-        self.0.clear();
+        let value = HeaderValue::from_bytes(self.as_bytes()).ok();
+        self.len = 0;
         value
     }
 
     pub(super) fn take_header_name(&mut self) -> Option<HeaderName> {
-        let name = HeaderName::from_bytes(&self.0).ok();
-        self.0.clear();
+        let name = HeaderName::from_bytes(self.as_bytes()).ok();
+        self.len = 0;
         name
+    }
+}
+
+/// Counts and waits are mostly small, and then need no allocation.
+#[inline(always)]
+pub(super) fn number_header(number: u64) -> HeaderValue {
+    static SMALL: LazyLock<Vec<String>> =
+        LazyLock::new(|| (0..=1_000).map(|number| number.to_string()).collect());
+    match usize::try_from(number).ok().and_then(|number| SMALL.get(number)) {
+        Some(text) => HeaderValue::from_static(text),
+        None => number.into(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use http::Method;
+use http::{Method, request};
 use matchit::Router;
 
 use crate::{Error, Limiter};
@@ -153,10 +153,11 @@ impl Routes {
     }
 
     #[inline]
-    pub(crate) fn find(&self, method: &Method, path: &str) -> Option<&Limiter> {
-        if self.shapes.is_empty() {
-            return None;
-        }
+    pub(crate) fn find(&self, request: &request::Parts) -> Option<&Limiter> {
+        if self.shapes.is_empty() { None } else { self.search(&request.method, request.uri.path()) }
+    }
+
+    fn search(&self, method: &Method, path: &str) -> Option<&Limiter> {
         let own = self.by_method.iter().find(|(known, _)| known == method);
         let router = own.map_or(&self.for_other_methods, |(_, router)| router);
         let routes = &self.shapes[*router.at(path).ok()?.value];

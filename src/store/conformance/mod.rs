@@ -9,6 +9,9 @@
 //! # }
 //! ```
 
+mod extended;
+mod group_model;
+mod groups;
 mod model;
 mod scenarios;
 
@@ -19,7 +22,10 @@ use std::time::Duration;
 use crate::{Limiter, Quota, Store};
 
 /// Runs fixed scenarios, and then seeded random ones against a naive model that keeps every
-/// admission and recounts. It takes about 75,000 calls and needs a Tokio runtime.
+/// admission and recounts. It takes about 100,000 calls and needs a Tokio runtime.
+///
+/// Every store is tested with groups of limits. An [`Extended`](super::Extended) one is also tested
+/// with settlements, bans and slots in flight, and any other must fail those with an error.
 ///
 /// `open` makes a store that reads the time from the clock it is given, which moves in whole
 /// microseconds. Every run uses new limiter names, so a server need not be empty.
@@ -33,7 +39,10 @@ pub async fn run<S: Store>(open: impl FnOnce(Box<dyn Fn() -> Duration + Send + S
     let store = Arc::new(open(Box::new(move || Duration::from_micros(shared.load(SeqCst)))));
     let mut bench = Bench { store, micros, start: Bench::FIRST_START };
     scenarios::run(&mut bench).await;
+    groups::run(&mut bench).await;
+    extended::run(&mut bench).await;
     model::run(&mut bench).await;
+    group_model::run(&mut bench).await;
 }
 
 /// The store under test, and its clock.
@@ -53,6 +62,15 @@ impl Bench {
         self.start = (self.micros.load(SeqCst) / Self::DAY + 1) * Self::DAY;
         self.set(Duration::ZERO);
         self.limiter(&format!("conformance-{:x}", fastrand::u64(..)), quota)
+    }
+
+    fn is_extended(&self) -> bool {
+        self.store.extended().is_some()
+    }
+
+    /// A further limiter for the scenario that `first` has begun.
+    fn beside(&self, first: &Limiter, suffix: &str, quota: Quota) -> Limiter {
+        self.limiter(&format!("{}-{suffix}", first.name()), quota)
     }
 
     fn limiter(&self, name: &str, quota: Quota) -> Limiter {

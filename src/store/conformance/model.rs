@@ -12,7 +12,7 @@ use crate::{Charge, Decision, Limiter, Quota};
 
 const KEY: &str = "key";
 /// Times and lengths are multiples of this, so that calls often land on a window's very edge.
-const GRAIN: u64 = 250;
+pub(super) const GRAIN: u64 = 250;
 const BULK_SCALE: u64 = 600;
 
 pub(super) async fn run(bench: &mut Bench) {
@@ -39,7 +39,7 @@ pub(super) async fn run(bench: &mut Bench) {
     }
 }
 
-fn random_quota(rng: &mut Rng, scale: u64, slot: Option<u64>) -> Quota {
+pub(super) fn random_quota(rng: &mut Rng, scale: u64, slot: Option<u64>) -> Quota {
     let mut window = || {
         let length = GRAIN * rng.u64(1..60) * scale;
         let quota = Quota::new(rng.u64(1..12 * scale), Duration::from_micros(length));
@@ -63,8 +63,8 @@ struct Entry {
     kept_until: u64,
     /// The latest time that counter mode, under some earlier quota, may have moved it to.
     latest: u64,
-    /// Until it is refunded.
-    charge: Option<Charge>,
+    /// Until it is refunded or settled: the charge, its cost and its quota.
+    charge: Option<(Charge, u64, Quota)>,
 }
 
 struct Run<'a> {
@@ -76,7 +76,7 @@ struct Run<'a> {
     entries: Vec<Entry>,
 }
 
-fn micros(length: Duration) -> u64 {
+pub(super) fn micros(length: Duration) -> u64 {
     length.as_micros() as u64
 }
 
@@ -92,6 +92,7 @@ impl Run<'_> {
             8..12 => self.usage().await,
             12..16 => self.change_quota(quotas),
             16 if self.rng.u64(..scale) == 0 => self.reset().await,
+            17..22 if self.bench.is_extended() => self.settle(max_cost).await,
             _ => {
                 let cost = if self.rng.u8(..8) == 0 { self.rng.u64(..=max_cost) } else { 1 };
                 let wait = self.check(cost).await.retry_after();
@@ -124,7 +125,7 @@ impl Run<'_> {
                     }
                     let charge = self.limiter.charge(KEY, cost).await.unwrap();
                     assert!(charge.decision().is_allowed(), "{}", self.label());
-                    self.add(cost, charge);
+                    self.add(cost, Some(charge));
                     let pause = GRAIN * self.rng.u64(..5);
                     self.advance(pause);
                 }
@@ -208,7 +209,7 @@ impl Run<'_> {
             }
         }
         if decision.is_allowed() && cost > 0 {
-            self.add(cost, charge);
+            self.add(cost, Some(charge));
         }
         decision
     }
@@ -222,9 +223,10 @@ impl Run<'_> {
             .fold(0, u64::max)
     }
 
-    fn add(&mut self, cost: u64, charge: Charge) {
+    fn add(&mut self, cost: u64, charge: Option<Charge>) {
         let (time, kept_until) = (self.now, self.last_expiry(self.now));
-        self.entries.push(Entry { time, cost, kept_until, latest: time, charge: Some(charge) });
+        let charge = charge.map(|charge| (charge, cost, self.limiter.quota()));
+        self.entries.push(Entry { time, cost, kept_until, latest: time, charge });
     }
 
     fn change_quota(&mut self, quotas: &[Quota]) {
@@ -246,12 +248,27 @@ impl Run<'_> {
     }
 
     async fn refund_entry(&mut self, index: usize) {
-        let Some(charge) = self.entries[index].charge.take() else { return };
+        let Some((charge, ..)) = self.entries[index].charge.take() else { return };
         charge.refund().await.unwrap();
         // A store that holds an entry for longer than it must need not find it for a refund.
         if self.entries[index].kept_until > self.now {
             self.entries.remove(index);
         }
+    }
+
+    /// An excess is recorded under the charge's own quota, so only one of the present quota goes up.
+    async fn settle(&mut self, max_cost: u64) {
+        let Some(index) = self.rng.choice(0..self.entries.len()) else { return };
+        let Some((charge, estimate, quota)) = self.entries[index].charge.take() else { return };
+        let most = if quota == self.limiter.quota() { estimate + 2 * max_cost } else { estimate };
+        let cost = self.rng.u64(..=most);
+        if cost > estimate {
+            self.check(0).await;
+            self.add(cost - estimate, None);
+        } else if self.entries[index].kept_until > self.now {
+            self.entries[index].cost = self.entries[index].cost.min(cost);
+        }
+        charge.settle(cost).await.unwrap();
     }
 
     async fn usage(&mut self) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Bench;
 use crate::{Charge, Decision, Key, Limiter, Quota};
 
-const KEY: &str = "key";
+pub(super) const KEY: &str = "key";
 const DAY: u64 = 86_400;
 
 pub(super) async fn run(bench: &mut Bench) {
@@ -24,25 +24,25 @@ pub(super) async fn run(bench: &mut Bench) {
     clock_steps_back(bench).await;
 }
 
-fn secs(seconds: u64) -> Duration {
+pub(super) fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-fn quota(text: &str) -> Quota {
+pub(super) fn quota(text: &str) -> Quota {
     text.parse().unwrap()
 }
 
-async fn charge_at(bench: &Bench, limiter: &Limiter, second: u64, cost: u64) -> Charge {
+pub(super) async fn charge_at(bench: &Bench, limiter: &Limiter, second: u64, cost: u64) -> Charge {
     bench.set(secs(second));
     limiter.charge(KEY, cost).await.unwrap()
 }
 
-async fn check_at(bench: &Bench, limiter: &Limiter, second: u64, cost: u64) -> Decision {
+pub(super) async fn check_at(bench: &Bench, limiter: &Limiter, second: u64, cost: u64) -> Decision {
     charge_at(bench, limiter, second, cost).await.decision()
 }
 
 /// Of one request at each of `seconds`, those that are admitted.
-async fn admitted(
+pub(super) async fn admitted(
     bench: &Bench,
     limiter: &Limiter,
     seconds: impl IntoIterator<Item = u64>,
@@ -56,7 +56,7 @@ async fn admitted(
     admitted
 }
 
-async fn used(limiter: &Limiter) -> u64 {
+pub(super) async fn used(limiter: &Limiter) -> u64 {
     limiter.usage(KEY).await.unwrap().used()
 }
 

@@ -1,0 +1,280 @@
+//! Charges all the limits of a group, or none.
+//!
+//! The limits of one store make a batch, which that store checks in one atomic step. If there are
+//! several batches, each is charged by itself, and all are taken back if one refuses.
+
+use std::sync::Arc;
+
+use super::group::{Deciding, undone_if_dropped};
+use super::part::{Hold, Part, SharedLog, unanswered};
+use super::replies::{Boxed, join};
+use super::{Group, Limiter};
+use crate::store::{Check, Receipt, Reply};
+use crate::{Decision, Error};
+
+/// Some of a group's parts, with a bit for each.
+type Set = u32;
+
+const _: () = assert!(Limiter::MAX_GROUP <= Set::BITS as usize);
+
+fn members(mut set: Set) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let first = (set != 0).then(|| set.trailing_zeros() as usize)?;
+        set &= set - 1;
+        Some(first)
+    })
+}
+
+/// How far the asking has come.
+struct Progress {
+    /// The batch of each part.
+    batches: [Set; Limiter::MAX_GROUP],
+    unasked: Set,
+    /// While the batches are only looked at, those that are yet to be.
+    unseen: Option<Set>,
+    has_looked: bool,
+    /// The batches whose `replies` have not come.
+    awaited: Vec<Set>,
+    replies: Vec<Reply<Answers>>,
+}
+
+enum Answers {
+    Checked(Decision, Receipt),
+    Seen(Decision),
+    /// One for each log of the batch, and whether the store was allowed to charge them.
+    All(Vec<(Decision, Receipt)>, bool),
+    /// The store cannot check these logs in one step.
+    Split,
+}
+
+impl Progress {
+    fn batches_in(&self, set: Set) -> impl Iterator<Item = Set> {
+        let firsts = members(set).filter(|&at| self.batches[at].trailing_zeros() as usize == at);
+        firsts.map(|at| self.batches[at])
+    }
+}
+
+impl Group<'_> {
+    #[inline(never)]
+    pub(super) fn ask_in_batches(&mut self) -> Option<Deciding> {
+        if !self.prepare() {
+            return None;
+        }
+        let mut progress = self.sort_into_batches();
+        self.send_until_waiting(&mut progress);
+        let mut refunds = None;
+        if progress.awaited.is_empty() {
+            refunds = Some(self.take_back_if_stopped()?);
+        }
+        let mut group = self.take();
+        Some(undone_if_dropped(Box::pin(async move {
+            while !progress.awaited.is_empty() {
+                let answers = join(std::mem::take(&mut progress.replies)).await;
+                for (batch, answers) in
+                    std::mem::take(&mut progress.awaited).into_iter().zip(answers)
+                {
+                    group.receive(batch, answers, &mut progress);
+                }
+                group.send_until_waiting(&mut progress);
+            }
+            if let Some(refunds) = refunds.or_else(|| group.take_back_if_stopped()) {
+                group.count_refunds(refunds.await);
+            }
+            group
+        })))
+    }
+
+    fn take_back_if_stopped(&mut self) -> Option<Boxed<Result<(), Error>>> {
+        if self.may_pass() { None } else { self.refund_now(|_| true) }
+    }
+
+    /// Finds what is wrong with the group before anything is charged. Returns whether it can go on.
+    pub(super) fn prepare(&mut self) -> bool {
+        if self.parts.len() > Limiter::MAX_GROUP {
+            let most = Limiter::MAX_GROUP;
+            let error = Error::config(format!("a request can have at most {most} limits"));
+            self.parts.iter_mut().for_each(|part| part.answer = Some(Err(error.clone())));
+            return false;
+        }
+        for part in self.parts.iter_mut() {
+            (part.answer, part.shared) = (part.validate().err().map(Err), None);
+        }
+        for later in 1..self.parts.len() {
+            let is_twin = |&first: &usize| has_same_log(&self.parts[first], &self.parts[later]);
+            if let Some(first) = (0..later).find(is_twin) {
+                self.share_log(first, later);
+            }
+        }
+        self.may_pass()
+    }
+
+    /// Parts that are about one log are judged by their total cost, under all of their windows.
+    fn share_log(&mut self, first: usize, later: usize) {
+        let total_cost = self.parts[first].total_cost().saturating_add(self.parts[later].cost);
+        let quota = match self.parts[first].quota().checked_and(*self.parts[later].quota()) {
+            Ok(quota) => quota,
+            Err(flaw) => {
+                let message = format!("a group asks one limiter about one key twice, and {flaw}");
+                self.parts[later].answer = Some(Err(Error::config(message)));
+                return;
+            }
+        };
+        for (at, part) in self.parts.iter_mut().enumerate() {
+            if at == first || at == later || part.shared.is_some_and(|it| it.first == first as u8) {
+                let is_repeat = at > first;
+                part.shared = Some(SharedLog { first: first as u8, is_repeat, total_cost });
+                part.other_quota = Some(quota);
+            }
+        }
+    }
+
+    fn sort_into_batches(&self) -> Progress {
+        let (mut batches, mut stores) = ([0; Limiter::MAX_GROUP], [None; Limiter::MAX_GROUP]);
+        let mut unasked = 0;
+        for (at, part) in self.parts.iter().enumerate().filter(|(_, part)| part.answer.is_none()) {
+            stores[at] = atomic_store(part);
+            let is_mate = |&other: &usize| stores[at].is_some() && stores[other] == stores[at];
+            let batch = 1 << at | members(unasked).find(is_mate).map_or(0, |mate| batches[mate]);
+            members(batch).for_each(|member| batches[member] = batch);
+            unasked |= 1 << at;
+        }
+        let (awaited, replies) = (Vec::new(), Vec::new());
+        Progress { batches, unasked, unseen: None, has_looked: false, awaited, replies }
+    }
+
+    /// Asks until every batch is answered, or some replies must be waited for.
+    fn send_until_waiting(&mut self, progress: &mut Progress) {
+        while progress.awaited.is_empty() {
+            let (mut wave, may_charge) = (self.next_wave(progress), progress.unseen.is_none());
+            if wave == 0 {
+                return;
+            }
+            while let Some(first) = members(wave).next() {
+                let batch = progress.batches[first];
+                wave &= !batch;
+                // Once a limit has refused, the others are only looked at.
+                match self.send(batch, may_charge && self.may_pass()) {
+                    Reply::Ready(answers) => self.receive(batch, answers, progress),
+                    later => {
+                        progress.awaited.push(batch);
+                        progress.replies.push(later);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Takes the batches that go next, all at once.
+    fn next_wave(&self, progress: &mut Progress) -> Set {
+        match progress.unseen.take() {
+            Some(0) if !self.may_pass() => progress.unasked = 0,
+            Some(unseen @ 1..) => {
+                progress.unseen = Some(0);
+                return unseen;
+            }
+            _ => {}
+        }
+        let unasked = progress.unasked;
+        let has_choice = progress.batches_in(unasked).nth(1).is_some() && self.may_pass();
+        let mut wave = unasked;
+        if has_choice {
+            let mut likely_to_refuse =
+                progress.batches_in(unasked).filter(|&it| self.has_just_refused(it));
+            let (first, second) = (likely_to_refuse.next(), likely_to_refuse.next());
+            drop(likely_to_refuse);
+            // Two batches cannot both go first. And where one log is charged in several steps, only
+            // a look at their total gives the right wait.
+            let is_share =
+                |at: usize| self.parts[at].is_repeat() && progress.batches[at] == 1 << at;
+            if !progress.has_looked && (second.is_some() || members(unasked).any(is_share)) {
+                (progress.has_looked, progress.unseen) = (true, Some(0));
+                return unasked;
+            }
+            wave = first.unwrap_or(unasked);
+        }
+        progress.unasked &= !wave;
+        wave
+    }
+
+    fn has_just_refused(&self, batch: Set) -> bool {
+        let mut parts = members(batch).map(|at| &self.parts[at]);
+        parts.any(|part| !part.is_dry_run && part.limiter.0.refusals.contains(part.key))
+    }
+
+    fn send(&self, batch: Set, may_charge: bool) -> Reply<Answers> {
+        let first = &self.parts[batch.trailing_zeros() as usize];
+        let store = if batch.is_power_of_two() { None } else { first.limiter.0.store.extended() };
+        if let Some(store) = store {
+            let mut checks = Vec::with_capacity(batch.count_ones() as usize);
+            for part in members(batch).map(|at| &self.parts[at]).filter(|part| !part.is_repeat()) {
+                checks.push(Check {
+                    log: part.log(),
+                    quota: part.quota(),
+                    cost: part.total_cost(),
+                });
+            }
+            let logs = checks.len();
+            store.check_all(&checks, may_charge).and_then(move |answers| match answers {
+                Some(answers) if answers.len() != logs => Err(unanswered()),
+                Some(answers) => Ok(Answers::All(answers, may_charge)),
+                None => Ok(Answers::Split),
+            })
+        } else if may_charge {
+            first.check().and_then(|(decision, receipt)| Ok(Answers::Checked(decision, receipt)))
+        } else {
+            first.look(first.quota(), first.total_cost()).and_then(|it| Ok(Answers::Seen(it)))
+        }
+    }
+
+    fn receive(&mut self, batch: Set, answers: Result<Answers, Error>, progress: &mut Progress) {
+        let first = &mut self.parts[batch.trailing_zeros() as usize];
+        match answers {
+            Ok(Answers::Checked(decision, receipt)) => first.checked(Ok((decision, receipt))),
+            Ok(Answers::Seen(decision)) => first.answer = Some(Ok(decision)),
+            Ok(Answers::All(answers, may_charge)) => self.receive_all(batch, &answers, may_charge),
+            Ok(Answers::Split) => {
+                members(batch).for_each(|at| progress.batches[at] = 1 << at);
+                *progress.unseen.as_mut().unwrap_or(&mut progress.unasked) |= batch;
+                return;
+            }
+            Err(error) => members(batch).for_each(|at| self.parts[at].checked(Err(error.clone()))),
+        }
+        if (batch.count_ones() as usize) < self.parts.len() {
+            for part in members(batch).map(|at| &self.parts[at]) {
+                part.decision().inspect(|it| part.limiter.0.refusals.note(part.key, part.cost, it));
+            }
+        }
+    }
+
+    fn receive_all(&mut self, batch: Set, answers: &[(Decision, Receipt)], may_charge: bool) {
+        let is_charged = may_charge && answers.iter().all(|(decision, _)| decision.is_allowed());
+        let mut answers = answers.iter();
+        for at in members(batch) {
+            if let Some(SharedLog { first, is_repeat: true, .. }) = self.parts[at].shared {
+                let first = &self.parts[usize::from(first)];
+                let (answer, hold) = (first.answer.clone(), first.hold);
+                (self.parts[at].answer, self.parts[at].hold) = (answer, hold);
+            } else if let (part, Some(&(decision, receipt))) = (&mut self.parts[at], answers.next())
+            {
+                if is_charged {
+                    (part.answer, part.hold) = (Some(Ok(decision)), Hold::Charged(receipt));
+                } else {
+                    part.answer = Some(Ok(decision.uncharged(part.total_cost())));
+                }
+            }
+        }
+    }
+}
+
+/// The store whose batch a part joins. A dry run stays apart, so that its refusal stops no other.
+fn atomic_store(part: &Part) -> Option<usize> {
+    Some(part.limiter.0.store.extended().filter(|_| !part.is_dry_run)?.id())
+}
+
+fn has_same_log(a: &Part, b: &Part) -> bool {
+    let is_same_store = || match (atomic_store(a), atomic_store(b)) {
+        (None, None) => Arc::ptr_eq(&a.limiter.0.store, &b.limiter.0.store),
+        (a, b) => a == b,
+    };
+    a.log() == b.log() && !(a.is_dry_run || b.is_dry_run) && is_same_store()
+}

@@ -58,6 +58,14 @@ def start():
 
 
 @pytest.fixture
+def start_redis(start, tmp_path):
+    def start_redis(port):
+        return start(port, "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", tmp_path)
+
+    return start_redis
+
+
+@pytest.fixture
 def example(start):
     """Runs an example, and returns its `host:port`."""
 

@@ -17,16 +17,13 @@ def ask(url, client):
     return response.data.decode() if response.status == 200 else response.status
 
 
-def test_replicas_share_the_limit_and_keep_answering_through_a_restart(example, start, tmp_path):
+def test_replicas_share_the_limit_and_keep_answering_through_a_restart(example, start_redis):
     port = free_port()
-
-    def start_redis():
-        return start(port, "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", tmp_path)
 
     def load(client):
         return callers.map(ask, urls * 200, [client] * 600)
 
-    redis = start_redis()
+    redis = start_redis(port)
     settings = {"REDIS_URL": f"redis://127.0.0.1:{port}", "QUOTA": f"{LIMIT}/hour"}
     urls = [f"http://{example('redis', **settings)}/" for _ in range(3)]
     with ThreadPoolExecutor(24) as callers:
@@ -39,7 +36,7 @@ def test_replicas_share_the_limit_and_keep_answering_through_a_restart(example, 
         assert Counter(load("127.0.0.4")) == {LOCAL: 3 * LIMIT, 429: 300}
 
         while_starting = load("127.0.0.5")
-        start_redis()
+        start_redis(port)
         assert set(while_starting) <= {SHARED, LOCAL, 429}
         newcomers = (f"127.0.{1 + n // 250}.{1 + n % 250}" for n in range(60_000))
         wait_until("all share again", lambda: all(ask(url, next(newcomers)) == SHARED for url in urls))

@@ -106,7 +106,7 @@ impl Replica {
         let answer = |(at, (check, verdict)): (usize, (&LocalCheck, &Verdict))| {
             let (key, entry) = (&call.requests[at].0, answers.get(at).map(Answer::stamp));
             if let Some(length) = check.quota.ban_length().filter(|_| verdict.starts_ban) {
-                drop(self.owe(Call::new(key.clone(), Request::ban(length))));
+                drop(self.owe(Call::new(key.clone(), Request::ban(length, self.settings.now()))));
             }
             let Stamp { mut time, mut generation } = entry.unwrap_or_default();
             if is_admitted
@@ -232,11 +232,12 @@ impl Replica {
     }
 
     pub(super) fn ban(self: &Arc<Self>, key: String, id: LocalId, length: Duration) -> Reply<()> {
-        let (replica, began) = (self.clone(), tokio::time::Instant::now());
+        let (replica, began) = (self.clone(), self.settings.now());
         self.start_fallback().ban(id, length);
-        self.owe(Call::new(key, Request::ban(length))).and_then(move |()| {
+        self.owe(Call::new(key, Request::ban(length, began))).and_then(move |()| {
             // An answer that was on its way meanwhile has shown the key as not banned.
-            replica.start_fallback().ban(id, length.saturating_sub(began.elapsed()));
+            let waited = Duration::from_nanos(replica.settings.now().saturating_sub(began));
+            replica.start_fallback().ban(id, length.saturating_sub(waited));
             Ok(())
         })
     }

@@ -1,12 +1,13 @@
 //! All that a user can set on a store.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 
 use super::Credentials;
 use super::url::Target;
+use crate::quota::Nanos;
 use crate::store::clock::Clock;
 use crate::store::memory::DEFAULT_MAX_BYTES;
 
@@ -45,6 +46,12 @@ impl Settings {
             #[cfg(feature = "redis-tls")]
             client_certificate: None,
         }
+    }
+
+    /// The time by which leases and bans age. It is the same on every thread.
+    pub(super) fn now(&self) -> Nanos {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        self.clock.as_ref().map_or_else(|| START.elapsed().as_nanos() as Nanos, Clock::now)
     }
 
     /// How long a call may wait to be sent to a server that is up.

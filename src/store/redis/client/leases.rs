@@ -4,7 +4,7 @@
 //! live one renews each in good time, by recording it anew and refunding the old entry.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use tokio::sync::{Notify, oneshot};
@@ -15,7 +15,6 @@ use crate::Quota;
 use crate::few::Few;
 use crate::log::Stamp;
 use crate::quota::Nanos;
-use crate::store::clock::Clock;
 use crate::store::redis::script::{Answer, Call, Request};
 
 /// A third of a lease, so that one survives an outage of twice this.
@@ -24,7 +23,6 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 pub(crate) struct Leases {
     router: Arc<Router>,
-    clock: Clock,
     held: Mutex<Held>,
     taken: Notify,
 }
@@ -46,10 +44,7 @@ struct Lease {
 
 impl Leases {
     pub(super) fn start(router: Arc<Router>) -> Arc<Self> {
-        let start = Instant::now();
-        let clock = router.settings.clock.clone();
-        let clock = clock.unwrap_or_else(|| Clock::custom(move || start.elapsed()));
-        let leases = Arc::new(Self { router, clock, held: Mutex::default(), taken: Notify::new() });
+        let leases = Arc::new(Self { router, held: Mutex::default(), taken: Notify::new() });
         leases.router.home.spawn(leases.clone().keep_renewing());
         leases
     }
@@ -60,7 +55,7 @@ impl Leases {
 
     /// Returns the lease's id. Slots that were admitted in an outage get their entry after it.
     pub(crate) fn take(&self, key: String, slots: u64, entry: Option<Stamp>) -> u64 {
-        let due = Some(entry.map_or(0, |_| self.clock.now() + RENEW_AFTER));
+        let due = Some(entry.map_or(0, |_| self.router.settings.now() + RENEW_AFTER));
         let Held { by_id, last_id } = &mut *self.held();
         *last_id += 1;
         by_id.insert(*last_id, Lease { key, slots, entry, due });
@@ -82,7 +77,7 @@ impl Leases {
                 self.taken.notified().await;
             }
             tokio::time::sleep(LOOK_EVERY).await;
-            let now = self.clock.now();
+            let now = self.router.settings.now();
             let by_id = &mut self.held().by_id;
             for (&id, lease) in by_id.iter_mut() {
                 if lease.due.is_some_and(|due| due <= now) && !self.router.is_down_for(&lease.key) {
@@ -122,7 +117,7 @@ impl Leases {
     fn renewed(&self, id: u64, entry: Option<Stamp>, was_reset: bool) -> u64 {
         // After a failure, the next try comes soon, but not at once.
         let pause = if entry.is_some() { RENEW_AFTER } else { RENEW_AFTER / 4 };
-        let due = Some(self.clock.now() + pause);
+        let due = Some(self.router.settings.now() + pause);
         let by_id = &mut self.held().by_id;
         if was_reset {
             by_id.remove(&id);

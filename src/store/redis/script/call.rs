@@ -6,6 +6,7 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::{Answer, Kind, Request};
 use crate::few::Few;
+use crate::quota::Nanos;
 
 /// The kinds of the steps around a call of several requests. batch.lua has the same numbers.
 const BEGIN: f64 = 8.0;
@@ -50,9 +51,9 @@ impl Call {
         if self.kind() != Kind::Check || !self.may_charge || self.is_refused_by(answers) {
             return Vec::new();
         }
-        let charged = self.requests.iter().zip(answers).filter(|((_, it), _)| it.amount() > 0);
+        let charged = self.requests.iter().zip(answers).filter(|((_, it), _)| it.amount > 0);
         let refund = |((key, request), answer): (&(String, Request), &Answer)| {
-            Self::new(key.clone(), Request::refund(request.amount(), answer.stamp()))
+            Self::new(key.clone(), Request::refund(request.amount, answer.stamp()))
         };
         charged.map(refund).collect()
     }
@@ -64,6 +65,7 @@ impl Call {
 /// amount and the number of details, which follow unless they are the same as the last step's.
 pub(super) fn write_steps<'a>(
     calls: impl ExactSizeIterator<Item = &'a Call>,
+    now: impl Fn() -> Nanos,
     numbers: &mut Vec<f64>,
 ) -> Vec<&'a str> {
     let (mut keys, mut places) =
@@ -89,7 +91,7 @@ pub(super) fn write_steps<'a>(
             let is_repeated = last_request.is_some_and(|last| last.details == request.details);
             let details = if is_repeated { &[][..] } else { &request.details };
             (last_request, range_end) = (Some(request), Some(numbers.len() + 2));
-            let (kind, amount) = ((request.kind as u8).into(), request.amount() as f64);
+            let (kind, amount) = ((request.kind as u8).into(), request.amount_at(&now) as f64);
             numbers.extend([kind, place, place, amount, details.len() as f64]);
             numbers.extend(details.iter().map(|&detail| detail as f64));
         }

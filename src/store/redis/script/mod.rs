@@ -86,7 +86,7 @@ pub(super) fn command<'a>(
         None => (-1.0, TTL_MARGIN_MILLIS),
     };
     let mut numbers = vec![time, fastrand::u32(..).into(), ttl_margin as f64];
-    let keys = call::write_steps(calls, &mut numbers);
+    let keys = call::write_steps(calls, || settings.now(), &mut numbers);
     let bytes: Vec<_> = numbers.into_iter().map(f64::to_le_bytes).collect();
 
     let mut command = Cmd::with_capacity(4 + keys.len(), 80 * (keys.len() + 1) + 8 * bytes.len());

@@ -1,6 +1,6 @@
 //! What the script is asked about one key.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Answer;
 use crate::Quota;
@@ -33,11 +33,11 @@ pub(crate) enum Kind {
 pub(crate) struct Request {
     pub(crate) kind: Kind,
     /// The cost, a ban's length or a reset's TTL.
-    amount: u64,
+    pub(super) amount: u64,
     /// A quota or a receipt, as rule.lua describes them.
     pub(super) details: Vec<u64>,
     /// When a ban began, which may be long before an outage lets it through.
-    began: Option<Instant>,
+    began: Option<Nanos>,
 }
 
 fn micros(length: Nanos) -> u64 {
@@ -61,11 +61,11 @@ impl Request {
         Self::under(quota, Kind::Record, cost)
     }
 
-    pub(crate) fn ban(length: Duration) -> Self {
+    pub(crate) fn ban(length: Duration, now: Nanos) -> Self {
         let length = micros(length.min(Quota::MAX_WINDOW).as_nanos() as Nanos);
         // A log that is made for the ban needs to keep nothing else.
         let ban = Self::new(Kind::Ban, length, vec![0; QUOTA_HEAD]);
-        Self { began: Some(Instant::now()), ..ban }
+        Self { began: Some(now), ..ban }
     }
 
     pub(crate) fn refund(cost: u64, admission: Stamp) -> Self {
@@ -99,9 +99,9 @@ impl Request {
         Self::new(kind, cost.min(Quota::MAX_LIMIT + 1), details)
     }
 
-    /// The amount to send now. A ban is shorter by the whole seconds that it has waited.
-    pub(super) fn amount(&self) -> u64 {
-        let waited = self.began.map_or(0, |began| began.elapsed().as_secs() * 1_000_000);
+    /// The amount to send. A ban is shorter by the time that it has waited.
+    pub(super) fn amount_at(&self, now: impl Fn() -> Nanos) -> u64 {
+        let waited = self.began.map_or(0, |began| now().saturating_sub(began) / 1_000);
         self.amount.saturating_sub(waited)
     }
 

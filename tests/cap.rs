@@ -305,3 +305,42 @@ fn a_cap_too_small_for_one_key_is_an_error() {
         Capped::new(100).limiter("api", "1/s").check("key").now_or_never().unwrap().unwrap_err();
     assert!(error.kind() == ErrorKind::StoreFull && error.to_string().contains("max_bytes"));
 }
+
+#[test]
+fn a_flood_frees_no_ban_and_no_slot_and_strands_none() {
+    let capped = Capped::new(64 << 10);
+    let (logins, streams) =
+        (capped.limiter("logins", "1/s, ban 1h"), capped.limiter("streams", "1 in flight"));
+    let take_slot = |key| streams.charge(key, 1).now_or_never().unwrap().unwrap();
+    let held: Vec<_> = (0..50).map(take_slot).collect();
+    // More bans than the cap can hold.
+    for key in 0..500 {
+        capped.clock.advance(secs(2));
+        admitted(&logins, key, 2);
+        capped.assert_within_cap();
+    }
+    capped.clock.advance(secs(10));
+    assert!((0..500).all(|key| check(&logins, key, 1).is_banned()));
+    assert!((1_000..2_000).filter(|&key| check(&logins, key, 0).is_banned()).count() < 100);
+    assert!((0..50).all(|key| !take_slot(key).decision().is_allowed()));
+    drop(held);
+    assert!((0..50).all(|key| used(&streams, key) == 0));
+
+    logins.reset(0).now_or_never().unwrap().unwrap();
+    assert!(!check(&logins, 0, 0).is_banned());
+    capped.clock.advance(secs(3_600));
+    assert!((0..500).all(|key| !check(&logins, key, 0).is_banned()));
+}
+
+#[test]
+fn groups_and_settlements_keep_to_the_cap_and_count_nothing_too_low() {
+    let capped = Capped::new(64 << 10);
+    let (requests, tokens) =
+        (capped.limiter("requests", "999/day"), capped.limiter("tokens", "99999/day"));
+    for key in 0..5_000 {
+        let group = Limiter::charge_all([requests.ask(key), tokens.ask(key).estimate(10)]);
+        group.now_or_never().unwrap().unwrap().settle(30).now_or_never().unwrap().unwrap();
+        capped.assert_within_cap();
+    }
+    assert!((0..5_000).all(|key| used(&requests, key) >= 1 && used(&tokens, key) >= 30));
+}

@@ -128,6 +128,29 @@ mod tonic_server {
     }
 
     #[tokio::test]
+    async fn a_stream_holds_its_slot_until_its_client_leaves() {
+        let (incoming, endpoint) = listen("http").await;
+        let layer = SlidingWindowLayer::new(quota("1 in flight"), key::ClientIp::new());
+        let (_reporter, health) = tonic_health::server::health_reporter();
+        let impatient = layer.clone().layer(health.clone());
+        tokio::spawn(Server::builder().add_service(impatient).serve_with_incoming(incoming));
+        let mut client = HealthClient::new(endpoint.connect().await.unwrap());
+        for _ in 0..3 {
+            client.check(HealthCheckRequest::default()).await.expect("trailers end a call");
+        }
+        let stream = client.watch(HealthCheckRequest::default()).await.unwrap();
+        let status = client.check(HealthCheckRequest::default()).await.unwrap_err();
+        assert_eq!(status.metadata().get("grpc-retry-pushback-ms").unwrap(), "1000");
+
+        let (incoming, endpoint) = listen("http").await;
+        let patient = layer.max_wait(support::secs(60)).layer(health);
+        tokio::spawn(Server::builder().add_service(patient).serve_with_incoming(incoming));
+        drop(stream);
+        let mut client = HealthClient::new(endpoint.connect().await.unwrap());
+        client.check(HealthCheckRequest::default()).await.unwrap();
+    }
+
+    #[tokio::test]
     async fn around_one_service() {
         let (incoming, endpoint) = listen("http").await;
         let health = layer().layer(tonic_health::server::health_reporter().1);

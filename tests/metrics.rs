@@ -49,7 +49,23 @@ async fn decisions_errors_and_memory_are_reported() {
         ]
     );
 
-    drop(store);
+    let before = lines(&snapshotter).len();
+    let joined = SlidingWindowLayer::new(limiter("tight"), key::Global)
+        .and(SlidingWindowLayer::new(
+            Limiter::with_store("roomy", quota("9/s"), store.clone()),
+            key::Global,
+        ))
+        .max_wait(support::millis(500));
+    statuses(&joined, &["/"; 4]).await;
+    let with_joined = lines(&snapshotter);
+    for line in
+        [r#"["roomy", "allowed"] 1"#, r#"["tight", "allowed"] 1"#, r#"["tight", "refused"] 3"#]
+    {
+        assert!(with_joined.contains(&format!("sliding_window_decisions_total {line}")), "{line}");
+    }
+    assert_eq!(with_joined.len(), before + 3);
+
+    drop((store, joined));
     let next = Limiter::new(quota("1/min"));
     next.check("key").await.unwrap();
     assert!(lines(&snapshotter).contains(&"sliding_window_keys [] 1".into()));

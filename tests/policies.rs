@@ -264,3 +264,22 @@ async fn a_flood_logs_nothing_by_default_and_no_level_shows_key_text() {
     }
     assert_eq!(format!("{:?}", Key::from("s3cret")), "Key(..)");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_ban_works_in_routes_and_plans_and_says_that_it_is_one() {
+    let logins = quota("2/10s, ban 1h");
+    let by_route = SlidingWindowLayer::new(quota("9/s"), key::Global).route("/", logins);
+    let by_plan =
+        SlidingWindowLayer::new(quota("9/s"), key::Global).quota_fn(move |_| Some(logins));
+    for layer in [by_route, by_plan] {
+        assert_eq!(statuses(&layer, &["/"; 3]).await, [200, 200, 429]);
+        tokio::time::sleep(secs(600)).await;
+        let refusal = send(&layer, request("/")).await;
+        assert!(refusal.extensions().get::<tower_sliding_window::Decision>().unwrap().is_banned());
+        assert_eq!(support::json(&refusal)["detail"], "Banned for now. Retry in 3000 s.");
+        assert_eq!(support::json(&refusal)["violated-policies"].as_array().unwrap().len(), 1);
+        assert!(header(&refusal, "ratelimit").ends_with(";r=0;t=3000"));
+        tokio::time::sleep(secs(3_000)).await;
+        assert_eq!(statuses(&layer, &["/"]).await, [200]);
+    }
+}

@@ -10,7 +10,7 @@ use tower_sliding_window::{ErrorKind, Limiter, MemoryStore, Quota};
 #[test]
 fn spellings_of_one_quota_agree() {
     let both = Quota::per_second(10).and(Quota::per_day(1_000));
-    let spellings: [(Quota, &[&str]); 8] = [
+    let spellings: [(Quota, &[&str]); 10] = [
         (
             Quota::per_minute(100),
             &[
@@ -35,6 +35,29 @@ fn spellings_of_one_quota_agree() {
         (Quota::new(0, secs(604_800)), &["0/week"]),
         (both, &["10/s; 1000/day", "1000/day,10/s", "10/s AND 1000/day", "10/s\r\n1000/day"]),
         (Quota::per_day(9).resolution(secs(60)), &["9/day @ 1m", "9/1d@minute"]),
+        (
+            Quota::in_flight(4),
+            &[
+                "4 in flight",
+                " 4 In-Flight\n",
+                "4 inflight",
+                "4 requests in flight",
+                "4 concurrent requests",
+                "9 in flight, 4 in_flight",
+            ],
+        ),
+        (
+            Quota::new(5, secs(900)).ban(secs(3_600)),
+            &[
+                "5/15m, ban 1h",
+                "5/15m; BAN 60 min",
+                "5/15m ban 1h",
+                "5/15m,ban=1h",
+                "ban: 1h\r\n5/15m",
+                "5 per 15 minutes, then ban for 1 hour",
+                "5/15m and 1h ban",
+            ],
+        ),
     ];
     for (quota, texts) in spellings {
         for text in texts {
@@ -71,6 +94,16 @@ fn what_is_ambiguous_or_wrong_names_its_cause() {
         ("99999999999999999999999/s", "at most 10_000_000_000_000"),
         ("1/s, 2/min, 3/h, 4/day, 5/week", "four windows"),
         ("9/min @ 1h", "not be longer than its window"),
+        ("4 in flight, 10/s", "join layers or asks"),
+        ("4 in flight/min", "a count and nothing more"),
+        ("in flight", "whole number"),
+        ("4 in flight, ban 1h", "no window that could start a ban"),
+        ("ban 1h", "a count and a window"),
+        ("5/s, ban", "has a length"),
+        ("5/s, ban 60", "has a length"),
+        ("5/s, ban 0s", "longer than zero"),
+        ("5/s, ban 1M", "minute or month"),
+        ("5/s, ban 1h, ban 2h", "at most one ban"),
         (&long, "longer than 512 bytes"),
     ];
     for (text, cause) in causes {
@@ -93,7 +126,10 @@ fn every_quota_reads_back_from_its_text() {
             if rng.bool() { quota.resolution(slot) } else { quota }
         });
         let quota = windows.reduce(Quota::and).unwrap();
-        assert_eq!(quota.to_string().parse(), Ok(quota));
+        let with_ban = quota.ban(Duration::from_nanos(rng.u64(1..5_000) * unit));
+        for quota in [quota, with_ban, Quota::in_flight(rng.u64(..=Quota::MAX_LIMIT))] {
+            assert_eq!(quota.to_string().parse(), Ok(quota));
+        }
     }
 }
 
@@ -111,6 +147,8 @@ fn bad_settings_fail_when_they_are_built() {
     assert!(panic_message(|| Quota::per_second(u64::MAX)).contains("limit must be at most"));
     assert!(panic_message(|| Quota::per_day(1).resolution(Duration::MAX)).contains("resolution"));
     assert!(panic_message(|| Quota::per_day(1).resolution(Duration::ZERO)).contains("resolution"));
+    assert!(panic_message(|| Quota::in_flight(4).and(Quota::per_day(1))).contains("join layers"));
+    assert!(panic_message(|| Quota::per_day(1).ban(Duration::MAX)).contains("ten years"));
     assert!(Quota::try_new(1, Duration::MAX).unwrap_err().to_string().contains("ten years"));
 
     let named = |name: &str| Limiter::try_with_store(name, Quota::per_day(1), MemoryStore::new());

@@ -2,6 +2,7 @@
 //!
 //! They run `redis-server` from the `PATH`, or the program that `REDIS_SERVER` names.
 
+mod bans;
 mod cluster;
 mod connecting;
 #[cfg(feature = "metrics")]
@@ -9,6 +10,7 @@ mod counters;
 mod eviction;
 mod exactness;
 mod format;
+mod groups;
 mod hosted;
 mod load;
 mod long_logs;
@@ -19,9 +21,12 @@ mod refunds;
 mod relay;
 mod sentinel;
 mod servers;
+mod settling;
+mod slots;
 #[path = "../support/mod.rs"]
 mod support;
 #[cfg(feature = "redis-tls")]
 mod tls;
 mod urls;
 mod verify;
+mod waiting;

@@ -38,6 +38,11 @@ pub fn strict(url: &str) -> RedisStore {
     default_store(url).on_failure(OnFailure::Refuse).timeout(Duration::from_secs(20))
 }
 
+/// A store with the default policy, which takes only a server that has gone for an outage.
+pub fn patient(url: &str) -> RedisStore {
+    default_store(url).timeout(Duration::from_secs(20))
+}
+
 pub fn limiter(text: &str, store: RedisStore) -> Limiter {
     Limiter::with_store("test", quota(text), store)
 }

@@ -19,9 +19,9 @@ use tower_http::compression::CompressionLayer;
 use tower_http::cors::CorsLayer;
 use tower_http::timeout::TimeoutLayer;
 use tower_http::trace::{HttpMakeClassifier, TraceLayer};
-use tower_sliding_window::store::{LogId, Receipt, Reply};
+use tower_sliding_window::store::{Extended, LogId, Receipt, Reply};
 use tower_sliding_window::{
-    Decision, Limiter, MemoryStore, Quota, SlidingWindowLayer, Store, Usage,
+    Decision, Key, Limiter, MemoryStore, Quota, SlidingWindowLayer, Store, Usage,
 };
 use tracing::Level;
 use tracing::subscriber::DefaultGuard;
@@ -162,6 +162,7 @@ impl Clock {
 }
 
 /// A store that acts at once but answers 10 ms later, as a remote one does, and counts its checks.
+/// It has only the methods that every store must have.
 #[derive(Clone, Default)]
 pub struct SlowStore {
     memory: MemoryStore,
@@ -197,6 +198,72 @@ impl Store for SlowStore {
 
     fn reset(&self, log: LogId<'_>) -> Reply<()> {
         Self::delay(self.memory.reset(log))
+    }
+}
+
+/// A [`SlowStore`] that has a memory store's other abilities too.
+#[derive(Clone, Default)]
+pub struct SlowExtendedStore(pub SlowStore);
+
+impl Store for SlowExtendedStore {
+    fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
+        self.0.check(log, quota, cost)
+    }
+
+    fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
+        self.0.refund(log, receipt, cost)
+    }
+
+    fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
+        self.0.usage(log, quota)
+    }
+
+    fn reset(&self, log: LogId<'_>) -> Reply<()> {
+        self.0.reset(log)
+    }
+
+    fn extended(&self) -> Option<&dyn Extended> {
+        self.0.memory.extended()
+    }
+}
+
+pub fn named(name: &str, text: &str, store: &(impl Store + Clone)) -> Limiter {
+    Limiter::with_store(name, quota(text), store.clone())
+}
+
+pub async fn used(limiter: &Limiter, key: impl Into<Key>) -> u64 {
+    limiter.usage(key).await.unwrap().used()
+}
+
+/// A key at its own limit retries on 16 connections, while colleagues use up the other 30 units of
+/// their organisation. Returns how many of those are refused.
+pub async fn colleagues_refused(own: &Limiter, org: &Limiter) -> usize {
+    own.set_quota(quota("5/hour"));
+    org.set_quota(quota("35/hour"));
+    let is_admitted = async |key: u64| {
+        let charge = Limiter::charge_all([org.ask("org"), own.ask(key)]).await.unwrap();
+        charge.decision().is_allowed()
+    };
+    for _ in 0..5 {
+        assert!(is_admitted(0).await);
+    }
+    let retry = async |_| {
+        loop {
+            assert!(!is_admitted(0).await);
+            tokio::task::yield_now().await;
+        }
+    };
+    let colleagues = async {
+        let mut refused = 0;
+        for key in 1..=30 {
+            refused += usize::from(!is_admitted(key).await);
+            tokio::task::yield_now().await;
+        }
+        refused
+    };
+    tokio::select! {
+        _ = futures_util::future::join_all((0..16).map(retry)) => unreachable!(),
+        refused = colleagues => refused,
     }
 }
 

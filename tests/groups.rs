@@ -77,7 +77,7 @@ fn no_order_of_keys_deadlocks_and_a_refusal_holds_no_room() {
         let admits = |round: &u32| {
             rng.shuffle(&mut keys);
             let asks = keys.map(|key: u64| limiter.ask(key)).into_iter();
-            let asks = asks.chain((round % 20 > 0).then(|| closed.ask(0)));
+            let asks = asks.chain((!round.is_multiple_of(20)).then(|| closed.ask(0)));
             Limiter::charge_all(asks).now_or_never().unwrap().unwrap().decision().is_allowed()
         };
         (0..2_000).filter(admits).count()

@@ -279,3 +279,55 @@ async fn over_a_hyper_client_it_paces_outgoing_calls() {
     assert_eq!(join_all((0..20).map(call)).await, ["Hello!"; 20]);
     assert_eq!(most_in_any_window(admissions.take(), millis(100)), 5);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_turn_of_equal_costs_allows_for_the_room_that_they_cannot_use() {
+    let layer = holding(&Limiter::new(quota("10/s")), millis(2_500)).cost_fn(|_| 6);
+    let answers = ["1 x 200/ at 0", "1 x 200/ at 1", "1 x 200/ at 2", "5 x 429/3 at 0"];
+    assert_eq!(burst(&layer, 8).await, answers);
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_are_about_to_be_refused_keep_nobody_out() {
+    let layer = holding(&named("far", "5/s", &SlowStore::default()), millis(500))
+        .cost_fn(|request| request.uri.path()[1..].parse().unwrap());
+    let start = Instant::now();
+    let client = async |number: u64| {
+        let (path, mut admitted) = (if number % 8 == 7 { "/9999999" } else { "/1" }, 0);
+        sleep(millis(number)).await;
+        while start.elapsed() < millis(5_400) {
+            let response = send(&layer, request(path)).await;
+            assert!(header(&response, "retry-after").len() < 2);
+            admitted += u32::from(response.status() == 200);
+        }
+        admitted
+    };
+    assert_eq!(join_all((0..32).map(client)).await.into_iter().sum::<u32>(), 30);
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiters_for_different_stores_do_not_keep_waking_each_other() {
+    let stores = [SlowStore::default(), SlowStore::default()];
+    let layer = |at: usize| {
+        holding(&named("tokens", "100/10s", &stores[at]), secs(60)).cost_fn(move |request| {
+            request.uri.path().split('/').nth(at + 1).unwrap().parse().unwrap()
+        })
+    };
+    let layer = layer(0).and(layer(1));
+    send(&layer, request("/40/40")).await;
+    let answers = at_once(&layer, ["/70/1", "/1/70"].into_iter().map(request)).await;
+    assert_eq!(answers, ["200/ at 10"; 2]);
+    assert!(stores[0].checks() < 20, "{} checks", stores[0].checks());
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiting_starts_no_ban_but_a_refusal_does() {
+    let (limiter, start) = (Limiter::new(quota("2/s, ban 1h")), Instant::now());
+    for _ in 0..5 {
+        limiter.acquire("key", 1).await.unwrap();
+    }
+    assert_eq!(start.elapsed(), secs(2));
+    let layer = holding(&limiter, secs(1));
+    assert_eq!(burst(&layer, 4).await, ["2 x 200/ at 0", "2 x 200/ at 1"]);
+    assert_eq!(burst(&layer.max_wait(millis(500)), 2).await, ["2 x 429/3600 at 0"]);
+}

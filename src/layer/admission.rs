@@ -65,7 +65,7 @@ impl Admission {
     /// Whether it must last until the response's body ends.
     #[inline]
     pub(super) fn is_open(&self) -> bool {
-        self.meter.is_some() || self.group.is_provisional()
+        self.meter.is_some() || self.group.has_open_parts()
     }
 }
 

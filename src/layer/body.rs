@@ -23,7 +23,7 @@ pin_project! {
     #[project = SourceProjection]
     #[derive(Debug)]
     enum Source<B> {
-        // The body is dropped first, so that the settlement has its last word.
+        // The body is dropped first, because that may set the meter.
         Inner { #[pin] body: B, admission: Option<Box<Admission>> },
         Own { unsent: Bytes },
     }

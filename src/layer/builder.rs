@@ -99,7 +99,8 @@ impl SlidingWindowLayer {
     ///
     /// Each keeps its own key, routes, hooks and other settings. A setting that is made afterwards
     /// applies to all. Up to [`Limiter::MAX_GROUP`] limits can apply to one request; with more, it
-    /// gets a 500. [`Limiter::charge_all`] says how they are charged.
+    /// gets a 500. [`Limiter::charge_all`] says how they are charged. Give each a named [`Limiter`] on
+    /// one store: that is one atomic step, and the names go into the headers.
     ///
     /// A handler finds the first limit's [`Key`](crate::Key), the [`Decision`] that matters, and
     /// all the [`Decisions`](crate::Decisions).
@@ -189,6 +190,10 @@ impl SlidingWindowLayer {
 
     /// Holds a request whose turn comes within `max_wait`, counting those ahead of it. Any other is
     /// refused at once, with its wait. It needs a Tokio runtime with timers.
+    ///
+    /// The turn is exact for one window and equal costs. Otherwise, and where other replicas compete,
+    /// it can come later than foreseen, and the request is refused once it is clear that it is too
+    /// late. Only a refusal starts a [ban](Quota::ban).
     ///
     /// A client that leaves is not charged. A request that waits for a slot in flight is held until
     /// one is free or the time is up. A limiter holds up to 65,536 requests, and 16,384 for one key.

@@ -32,8 +32,8 @@ pin_project! {
     #[project = StateProjection]
     enum State<S, B, F, ResBody> {
         Deciding { decided: Deciding, waiting: Option<Box<Waiting<S, B>>> },
-        Readying { group: Box<Unused>, waiting: Option<Box<Waiting<S, B>>> },
-        // The handler is dropped first, so that the settlement has its last word.
+        Readying { group: Box<Undelivered>, waiting: Option<Box<Waiting<S, B>>> },
+        // The handler is dropped first, because that may set the meter.
         Called { #[pin] future: F, admission: Option<Box<Admission>> },
         Refunding { refunds: Boxed<Result<(), Error>>, waiting: Option<Box<Refunding<ResBody>>> },
         Refused { response: Option<Response<Bytes>> },
@@ -50,9 +50,9 @@ pub(super) struct Waiting<S, B> {
 }
 
 /// The charge of a request that has not reached the service, which is refunded if it never does.
-struct Unused(Group<'static>);
+struct Undelivered(Group<'static>);
 
-impl Drop for Unused {
+impl Drop for Undelivered {
     fn drop(&mut self) {
         drop(self.0.refund_now(|_| true));
     }
@@ -104,7 +104,10 @@ where
                     if waiting.is_ready || !group.may_pass() {
                         waiting.proceed(&mut group)
                     } else {
-                        State::Readying { group: Box::new(Unused(group)), waiting: Some(waiting) }
+                        State::Readying {
+                            group: Box::new(Undelivered(group)),
+                            waiting: Some(waiting),
+                        }
                     }
                 }
                 StateProjection::Readying { group, waiting } => {

@@ -56,7 +56,7 @@ impl Policy {
 
     /// Adds each limit that applies to `group`. Returns the refusal of a request without a key.
     #[inline]
-    pub(super) fn plan<'a>(
+    pub(super) fn gather<'a>(
         &'a self,
         request: &request::Parts,
         group: &mut Group<'a>,
@@ -109,7 +109,7 @@ impl Policy {
         // Stacked layers share one, so that a handler reports to all of them.
         let meter = self.is_metered.then(|| extensions.get_or_insert_default::<Meter>().clone());
         let is_needed = self.sends_headers || self.refunds || self.is_metered;
-        let is_needed = is_needed && !group.parts().is_empty() || group.is_provisional();
+        let is_needed = is_needed && !group.parts().is_empty() || group.has_open_parts();
         Verdict::Pass(is_needed.then(|| Admission::new(self, group, meter)))
     }
 

@@ -35,7 +35,7 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut head, body) = request.into_parts();
         let mut group = Group::new();
-        let verdict = match self.policy.plan(&head, &mut group) {
+        let verdict = match self.policy.gather(&head, &mut group) {
             Some(refusal) => refusal,
             None => match group.decide(self.policy.holds_requests) {
                 None => self.policy.judge(&mut head, &mut group),

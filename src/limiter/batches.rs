@@ -17,7 +17,7 @@ type Set = u32;
 
 const _: () = assert!(Limiter::MAX_GROUP <= Set::BITS as usize);
 
-fn members(mut set: Set) -> impl Iterator<Item = usize> {
+fn indices(mut set: Set) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let first = (set != 0).then(|| set.trailing_zeros() as usize)?;
         set &= set - 1;
@@ -30,12 +30,18 @@ struct Progress {
     /// The batch of each part.
     batches: [Set; Limiter::MAX_GROUP],
     unasked: Set,
-    /// While the batches are only looked at, those that are yet to be.
-    unseen: Option<Set>,
-    has_looked: bool,
+    look: Look,
     /// The batches whose `replies` have not come.
     awaited: Vec<Set>,
     replies: Vec<Reply<Answers>>,
+}
+
+/// Some groups look at all their batches before they charge any.
+#[derive(Clone, Copy, PartialEq)]
+enum Look {
+    NotStarted,
+    Running { unseen: Set },
+    Over,
 }
 
 enum Answers {
@@ -49,7 +55,7 @@ enum Answers {
 
 impl Progress {
     fn batches_in(&self, set: Set) -> impl Iterator<Item = Set> {
-        let firsts = members(set).filter(|&at| self.batches[at].trailing_zeros() as usize == at);
+        let firsts = indices(set).filter(|&at| self.batches[at].trailing_zeros() as usize == at);
         firsts.map(|at| self.batches[at])
     }
 }
@@ -134,22 +140,23 @@ impl Group<'_> {
         for (at, part) in self.parts.iter().enumerate().filter(|(_, part)| part.answer.is_none()) {
             stores[at] = atomic_store(part);
             let is_mate = |&other: &usize| stores[at].is_some() && stores[other] == stores[at];
-            let batch = 1 << at | members(unasked).find(is_mate).map_or(0, |mate| batches[mate]);
-            members(batch).for_each(|member| batches[member] = batch);
+            let batch = 1 << at | indices(unasked).find(is_mate).map_or(0, |mate| batches[mate]);
+            indices(batch).for_each(|mate| batches[mate] = batch);
             unasked |= 1 << at;
         }
         let (awaited, replies) = (Vec::new(), Vec::new());
-        Progress { batches, unasked, unseen: None, has_looked: false, awaited, replies }
+        Progress { batches, unasked, look: Look::NotStarted, awaited, replies }
     }
 
     /// Asks until every batch is answered, or some replies must be waited for.
     fn send_until_waiting(&mut self, progress: &mut Progress) {
         while progress.awaited.is_empty() {
-            let (mut wave, may_charge) = (self.next_wave(progress), progress.unseen.is_none());
+            let mut wave = self.next_wave(progress);
+            let may_charge = !matches!(progress.look, Look::Running { .. });
             if wave == 0 {
                 return;
             }
-            while let Some(first) = members(wave).next() {
+            while let Some(first) = indices(wave).next() {
                 let batch = progress.batches[first];
                 wave &= !batch;
                 // Once a limit has refused, the others are only looked at.
@@ -166,39 +173,44 @@ impl Group<'_> {
 
     /// Takes the batches that go next, all at once.
     fn next_wave(&self, progress: &mut Progress) -> Set {
-        match progress.unseen.take() {
-            Some(0) if !self.may_pass() => progress.unasked = 0,
-            Some(unseen @ 1..) => {
-                progress.unseen = Some(0);
-                return unseen;
+        if let Look::Running { unseen } = &mut progress.look {
+            if *unseen != 0 {
+                return std::mem::take(unseen);
             }
-            _ => {}
+            progress.look = Look::Over;
+            if !self.may_pass() {
+                progress.unasked = 0;
+            }
         }
-        let unasked = progress.unasked;
-        let has_choice = progress.batches_in(unasked).nth(1).is_some() && self.may_pass();
-        let mut wave = unasked;
-        if has_choice {
-            let mut likely_to_refuse =
-                progress.batches_in(unasked).filter(|&it| self.has_just_refused(it));
-            let (first, second) = (likely_to_refuse.next(), likely_to_refuse.next());
-            drop(likely_to_refuse);
-            // Two batches cannot both go first. And where one log is charged in several steps, only
-            // a look at their total gives the right wait.
-            let is_share =
-                |at: usize| self.parts[at].is_repeat() && progress.batches[at] == 1 << at;
-            if !progress.has_looked && (second.is_some() || members(unasked).any(is_share)) {
-                (progress.has_looked, progress.unseen) = (true, Some(0));
+        let (unasked, mut wave) = (progress.unasked, progress.unasked);
+        if progress.batches_in(unasked).nth(1).is_some() && self.may_pass() {
+            if progress.look == Look::NotStarted && self.should_look_first(progress) {
+                progress.look = Look::Running { unseen: 0 };
                 return unasked;
             }
-            wave = first.unwrap_or(unasked);
+            let likely_to_refuse =
+                progress.batches_in(unasked).find(|&it| self.has_just_refused(it));
+            wave = likely_to_refuse.unwrap_or(unasked);
         }
         progress.unasked &= !wave;
         wave
     }
 
+    fn should_look_first(&self, progress: &Progress) -> bool {
+        // Of two batches that are likely to refuse, the first would hold room while the second does.
+        let mut likely =
+            progress.batches_in(progress.unasked).filter(|&it| self.has_just_refused(it));
+        // If one log is charged in several steps, only a look at their total gives the right wait.
+        let is_charged_apart =
+            |at: usize| self.parts[at].is_repeat() && progress.batches[at] == 1 << at;
+        likely.nth(1).is_some() || indices(progress.unasked).any(is_charged_apart)
+    }
+
     fn has_just_refused(&self, batch: Set) -> bool {
-        let mut parts = members(batch).map(|at| &self.parts[at]);
-        parts.any(|part| !part.is_dry_run && part.limiter.0.refusals.contains(part.key))
+        let mut parts = indices(batch).map(|at| &self.parts[at]);
+        parts.any(|part| {
+            part.was_awaited || !part.is_dry_run && part.limiter.0.refusals.contains(part.key)
+        })
     }
 
     fn send(&self, batch: Set, may_charge: bool) -> Reply<Answers> {
@@ -206,7 +218,7 @@ impl Group<'_> {
         let store = if batch.is_power_of_two() { None } else { first.limiter.0.store.extended() };
         if let Some(store) = store {
             let mut checks = Vec::with_capacity(batch.count_ones() as usize);
-            for part in members(batch).map(|at| &self.parts[at]).filter(|part| !part.is_repeat()) {
+            for part in indices(batch).map(|at| &self.parts[at]).filter(|part| !part.is_repeat()) {
                 checks.push(Check {
                     log: part.log(),
                     quota: part.quota(),
@@ -233,14 +245,17 @@ impl Group<'_> {
             Ok(Answers::Seen(decision)) => first.answer = Some(Ok(decision)),
             Ok(Answers::All(answers, may_charge)) => self.receive_all(batch, &answers, may_charge),
             Ok(Answers::Split) => {
-                members(batch).for_each(|at| progress.batches[at] = 1 << at);
-                *progress.unseen.as_mut().unwrap_or(&mut progress.unasked) |= batch;
+                indices(batch).for_each(|at| progress.batches[at] = 1 << at);
+                match &mut progress.look {
+                    Look::Running { unseen } => *unseen |= batch,
+                    _ => progress.unasked |= batch,
+                }
                 return;
             }
-            Err(error) => members(batch).for_each(|at| self.parts[at].checked(Err(error.clone()))),
+            Err(error) => indices(batch).for_each(|at| self.parts[at].checked(Err(error.clone()))),
         }
         if (batch.count_ones() as usize) < self.parts.len() {
-            for part in members(batch).map(|at| &self.parts[at]) {
+            for part in indices(batch).map(|at| &self.parts[at]) {
                 part.decision().inspect(|it| part.limiter.0.refusals.note(part.key, part.cost, it));
             }
         }
@@ -249,7 +264,7 @@ impl Group<'_> {
     fn receive_all(&mut self, batch: Set, answers: &[(Decision, Receipt)], may_charge: bool) {
         let is_charged = may_charge && answers.iter().all(|(decision, _)| decision.is_allowed());
         let mut answers = answers.iter();
-        for at in members(batch) {
+        for at in indices(batch) {
             if let Some(SharedLog { first, is_repeat: true, .. }) = self.parts[at].shared {
                 let first = &self.parts[usize::from(first)];
                 let (answer, hold) = (first.answer.clone(), first.hold);

@@ -1,18 +1,19 @@
 //! Works out when a waiter's turn will come, counting those ahead of it.
 
 use super::Group;
+use super::line::Ahead;
 use super::part::Part;
 use super::replies::join;
 use crate::Decision;
 use crate::store::Reply;
 
 impl Group<'_> {
-    /// Answers for each part as if the units that are `ahead` of it were admitted first, as soon as
+    /// Answers for each part as if those who are `ahead` of it were admitted first, as soon as
     /// they fit. It charges nothing.
-    pub(super) async fn forecast(&mut self, ahead: impl Fn(usize) -> u64) {
+    pub(super) async fn forecast(&mut self, ahead: impl Fn(usize) -> Ahead) {
         let (mut owners, mut looks) = (Vec::new(), Vec::new());
         for (at, part) in self.parts.iter().enumerate().filter(|(_, part)| !part.is_dry_run) {
-            if ahead(at) == 0 || !part.quota().can_fit(part.total_cost()) {
+            if ahead(at).units == 0 || !part.quota().can_fit(part.total_cost()) {
                 looks.push(part.look(part.quota(), part.total_cost()));
             } else {
                 let windows = 0..part.quota().windows().len();
@@ -33,14 +34,16 @@ impl Group<'_> {
     }
 }
 
-/// A window admits its limit once in each of its lengths. So the turn comes some whole lengths
-/// after the time at which the rest would fit. That is exact for one window and costs of 1, and
-/// otherwise the earliest that it can come.
-fn turn_in(part: &Part, index: usize, ahead: u64) -> Reply<Decision> {
-    let (quota, window) = (*part.quota(), part.quota().windows()[index]);
-    let before_last_unit = ahead.saturating_add(part.total_cost()) - 1;
-    let rounds = if quota.is_in_flight() { 0 } else { before_last_unit / window.limit };
-    let with_less_room = quota.lowered(index, before_last_unit % window.limit);
+/// A window admits the same number of units in each of its lengths. So the turn comes some whole
+/// lengths after the time at which the rest would fit. That is exact for one window and equal
+/// costs, and otherwise the earliest that it can come.
+fn turn_in(part: &Part, index: usize, ahead: Ahead) -> Reply<Decision> {
+    let (quota, window, cost) = (*part.quota(), part.quota().windows()[index], part.total_cost());
+    let left_over = ahead.common_cost.filter(|&it| it == cost).map_or(0, |it| window.limit % it);
+    let units_a_round = window.limit - left_over;
+    let before_last_unit = ahead.units.saturating_add(cost) - 1;
+    let rounds = if quota.is_in_flight() { 0 } else { before_last_unit / units_a_round };
+    let with_less_room = quota.lowered(index, before_last_unit % units_a_round);
     part.look(&with_less_room, 1).and_then(move |decision| {
         let rest = if decision.is_allowed() { 0 } else { decision.wait };
         let wait = rounds.saturating_mul(window.length).saturating_add(rest);

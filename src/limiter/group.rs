@@ -131,7 +131,7 @@ impl<'a> Group<'a> {
 
     /// Whether it has an estimate to settle or a slot to free.
     #[inline]
-    pub(crate) fn is_provisional(&self) -> bool {
+    pub(crate) fn has_open_parts(&self) -> bool {
         self.parts.iter().any(|part| part.is_provisional() && matches!(part.hold, Hold::Charged(_)))
     }
 

@@ -31,6 +31,8 @@ struct Line {
     len: usize,
     units: u128,
     called_units: u128,
+    /// The cost of each waiter that it has had, unless they differ.
+    common_cost: Option<u64>,
     room: Room,
     changed: Arc<Notify>,
 }
@@ -49,6 +51,13 @@ pub(super) struct Room {
     pub(super) only_for_cost: Option<u64>,
 }
 
+/// Those who stand before a waiter.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Ahead {
+    pub(super) units: u64,
+    pub(super) common_cost: Option<u64>,
+}
+
 /// A waiter's place, which it gives up when this is dropped.
 pub(super) struct Place {
     lines: Arc<Lines>,
@@ -60,7 +69,7 @@ pub(super) struct Place {
     changed: Arc<Notify>,
     /// What the waiter's last answer showed, for those behind it.
     room_left: Option<u64>,
-    pub(super) units_ahead: u64,
+    pub(super) ahead: Ahead,
     /// Whether more are waiting than a layer may hold.
     pub(super) is_overflow: bool,
 }
@@ -70,8 +79,16 @@ impl Lines {
         self.by_key.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn has_line(&self, key: Key) -> bool {
-        self.waiters.load(SeqCst) > 0 && self.by_key().contains_key(&key)
+    /// Those whom a newcomer would stand behind, unless there seems to be room for all of them and
+    /// for its `cost`.
+    pub(super) fn ahead_of(&self, key: Key, cost: u64) -> Option<Ahead> {
+        if self.waiters.load(SeqCst) == 0 {
+            return None;
+        }
+        let by_key = self.by_key();
+        let line = by_key.get(&key)?;
+        let has_room = line.units + u128::from(cost) <= line.room.units.into();
+        (!has_room || line.room.only_for_cost.is_some()).then(|| line.everyone())
     }
 
     /// Has the key's first waiter ask again, because room may have come early.
@@ -90,30 +107,27 @@ impl Lines {
     /// Goes to the back of the key's line. A new line starts with `room`.
     pub(super) fn join(self: &Arc<Self>, key: Key, cost: u64, room: Room) -> Place {
         let mut by_key = self.by_key();
-        let line = by_key.entry(key).or_insert_with(|| Line { room, ..Line::default() });
-        let (ticket, units) = (line.next_ticket, cost.max(1));
+        let units = cost.max(1);
+        let new_line = || Line { room, common_cost: Some(units), ..Line::default() };
+        let line = by_key.entry(key).or_insert_with(new_line);
+        let (ticket, ahead) = (line.next_ticket, line.everyone());
         let is_overflow =
             self.waiters.fetch_add(1, SeqCst) >= MAX_HELD || line.len >= MAX_HELD_FOR_A_KEY;
-        let units_ahead = line.units.try_into().unwrap_or(u64::MAX);
-        (line.next_ticket, line.len, line.units) =
-            (ticket + 1, line.len + 1, line.units + u128::from(units));
+        line.next_ticket += 1;
+        line.len += 1;
+        line.units += u128::from(units);
+        line.common_cost.take_if(|cost| *cost != units);
         let (call, changed) = (line.enqueue(ticket, units), line.changed.clone());
         let lines = self.clone();
-        Place {
-            lines,
-            key,
-            ticket,
-            units,
-            call,
-            changed,
-            room_left: None,
-            units_ahead,
-            is_overflow,
-        }
+        Place { lines, key, ticket, units, call, changed, room_left: None, ahead, is_overflow }
     }
 }
 
 impl Line {
+    fn everyone(&self) -> Ahead {
+        Ahead { units: self.units.try_into().unwrap_or(u64::MAX), common_cost: self.common_cost }
+    }
+
     fn enqueue(&mut self, ticket: u64, units: u64) -> oneshot::Receiver<bool> {
         let (call, called) = oneshot::channel();
         self.uncalled.insert(ticket, Waiter { units, call });

@@ -270,11 +270,11 @@ impl Limiter {
     }
 
     fn give_back(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
-        self.see_through(log.key, self.0.store.refund(log, receipt, cost))
+        self.follow_up(log.key, self.0.store.refund(log, receipt, cost))
     }
 
     /// Has a refund or a settlement go on even if its reply is dropped.
-    fn see_through(&self, key: Key, reply: Reply<()>) -> Reply<()> {
+    fn follow_up(&self, key: Key, reply: Reply<()>) -> Reply<()> {
         match reply {
             Reply::Ready(result) => Reply::Ready(self.corrected(key, result)),
             Reply::Later(result) => {

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use super::Limiter;
+use crate::quota::Nanos;
 use crate::store::{Check, LogId, Receipt, Reply, Tally};
 use crate::{Decision, Error, Key, Quota};
 
@@ -25,6 +26,10 @@ pub(crate) struct Part<'a> {
     pub(crate) answer: Option<Result<Decision, Error>>,
     pub(super) pricing: Pricing,
     pub(super) has_own_quota: bool,
+    /// The quota's ban, while it is left out because waiting is no offence.
+    pub(super) ban_put_off: Nanos,
+    /// Whether the request has stood in this limit's line.
+    pub(super) was_awaited: bool,
     /// Set if other parts of the group are about the same log.
     pub(super) shared: Option<SharedLog>,
     pub(super) hold: Hold,
@@ -69,6 +74,8 @@ impl<'a> Part<'a> {
             pricing: Pricing::Fixed,
             has_own_quota: false,
             max_wait: Duration::ZERO,
+            ban_put_off: 0,
+            was_awaited: false,
             shared: None,
             hold: Hold::Nothing,
         }
@@ -89,6 +96,8 @@ impl<'a> Part<'a> {
             max_wait: self.max_wait,
             pricing: self.pricing,
             has_own_quota: self.has_own_quota,
+            ban_put_off: self.ban_put_off,
+            was_awaited: self.was_awaited,
             shared: self.shared,
         }
     }
@@ -97,7 +106,7 @@ impl<'a> Part<'a> {
     #[inline]
     pub(super) fn follow_limiter(&mut self) -> &mut Self {
         if let Some(quota) = self.limiter.0.later_quota.get().filter(|_| !self.has_own_quota) {
-            self.other_quota = Some(**quota.load());
+            (self.other_quota, self.ban_put_off) = (Some(**quota.load()), 0);
         }
         self
     }
@@ -161,6 +170,8 @@ impl<'a> Part<'a> {
     pub(super) fn validate(&self) -> Result<(), Error> {
         if self.pricing == Pricing::Estimate {
             self.limiter.extended("settle estimates")?;
+        } else if self.ban_put_off > 0 {
+            self.limiter.extended("hold bans")?;
         }
         self.limiter.can_enforce(self.quota())
     }
@@ -219,7 +230,7 @@ impl<'a> Part<'a> {
             Ok(store) => {
                 // Any more than this refuses the same requests for the same time.
                 let cost = (cost - self.cost).min(Quota::MAX_LIMIT + 1);
-                limiter.see_through(log.key, store.record(Check { log, quota: self.quota(), cost }))
+                limiter.follow_up(log.key, store.record(Check { log, quota: self.quota(), cost }))
             }
         }
     }

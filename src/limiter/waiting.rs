@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::line::{Place, Room};
-use super::part::Part;
+use super::line::{Ahead, Place, Room};
+use super::part::{Hold, Part};
 use super::{Deciding, Group, Limiter};
 use crate::{Decision, Error, ErrorKind, Key};
 
@@ -37,7 +37,8 @@ impl Limiter {
     /// # Errors
     ///
     /// [`ErrorKind::NeverFits`] if the cost is above a limit, or whatever the store fails with.
-    /// A store that is only busy is waited for. A quota in flight is an error, as in
+    /// A store that is only busy is waited for, and so is a ban; waiting starts none.
+    /// A quota in flight is an error, as in
     /// [`Limiter::check`].
     pub async fn acquire(&self, key: impl Into<Key>, cost: u64) -> Result<Decision, Error> {
         let never_fits = || {
@@ -58,10 +59,15 @@ impl Limiter {
 }
 
 impl Part<'_> {
-    /// Whether a request must go to the back of this limit's line before it may ask.
+    /// Those whom the request must let go first, if it may wait at all.
+    fn ahead(&self) -> Option<Ahead> {
+        let lines = Some(&self.limiter.0.lines).filter(|_| !self.max_wait.is_zero())?;
+        lines.ahead_of(self.log().key, self.total_cost())
+    }
+
+    /// Whether the request must stand in this limit's line before it may ask.
     fn must_queue(&self) -> bool {
-        self.max_wait == FOREVER
-            || !self.max_wait.is_zero() && self.limiter.0.lines.has_line(self.log().key)
+        self.max_wait == FOREVER || self.ahead().is_some()
     }
 
     fn join_line(&self) -> Place {
@@ -69,6 +75,13 @@ impl Part<'_> {
         let guess = Room { units: self.quota().smallest_limit(), only_for_cost: Some(cost.max(1)) };
         let room = if self.answer.is_none() { guess } else { Room::default() };
         self.limiter.0.lines.join(self.log().key, cost, room)
+    }
+
+    fn put_off_ban(&mut self) {
+        if self.quota().ban > 0 && !self.max_wait.is_zero() {
+            self.ban_put_off = self.quota().ban;
+            self.other_quota = Some(self.quota().with_ban_of(0));
+        }
     }
 
     /// Whether it stops the request for longer than is left, after `waited`.
@@ -88,13 +101,15 @@ impl Group<'_> {
     /// [`Self::ask`] for a group that may wait for some of its limits.
     #[inline(never)]
     pub(super) fn ask_or_wait(&mut self) -> Option<Deciding> {
+        self.parts.iter_mut().for_each(Part::put_off_ban);
         let asking = if self.parts.iter().any(Part::must_queue) {
             self.prepare();
             None
         } else {
             self.ask()
         };
-        if asking.is_none() && self.is_final(Duration::ZERO) {
+        let may_ban = self.parts.iter().any(|part| part.is_obstacle() && part.ban_put_off > 0);
+        if asking.is_none() && self.is_final(Duration::ZERO) && !may_ban {
             return None;
         }
         let (mut group, arrival) = (self.take(), Instant::now());
@@ -102,41 +117,61 @@ impl Group<'_> {
             if let Some(asking) = asking {
                 group = asking.await;
             }
-            while !group.is_final(arrival.elapsed()) && group.wait_in_a_line(arrival).await {}
+            while let Some((at, place)) = group.find_place(arrival).await {
+                group.wait_for_part(at, place, arrival).await;
+            }
+            group.start_bans(arrival.elapsed()).await;
             group
         }))
     }
 
     fn is_final(&self, waited: Duration) -> bool {
-        let is_admitted = self.may_pass() && self.parts.iter().all(|part| part.answer.is_some());
-        is_admitted || self.parts.iter().any(|part| part.is_hopeless(waited))
+        self.is_admitted() || self.parts.iter().any(|part| part.is_hopeless(waited))
     }
 
-    /// Stands in the line of the limit that holds the request back longest, so that it holds up
-    /// nobody who waits for another. Returns `false` if that line has no place for it.
-    async fn wait_in_a_line(&mut self, arrival: Instant) -> bool {
-        let parts = self.parts.iter().enumerate().filter(|(_, part)| !part.is_repeat());
-        let holding = parts.filter(|(_, part)| part.is_obstacle() || part.must_queue());
-        let places: Vec<_> = holding.map(|(at, part)| (at, part.join_line())).collect();
+    fn is_admitted(&self) -> bool {
+        let is_charged = |part: &Part| part.is_dry_run || matches!(part.hold, Hold::Charged(_));
+        self.parts.iter().all(is_charged)
+    }
 
+    /// A place in the line of the limit that holds the request back longest, so that it holds up
+    /// nobody who waits for another. `None` if the request has its final answer.
+    async fn find_place(&mut self, arrival: Instant) -> Option<(usize, Place)> {
+        let is_open = |group: &Self| (!group.is_final(arrival.elapsed())).then_some(());
+        is_open(self)?;
         let has_deadline = self.parts.iter().all(|part| part.max_wait < FOREVER);
-        let is_overflow = has_deadline && places.iter().any(|(_, place)| place.is_overflow);
-        if has_deadline && places.iter().any(|(_, place)| place.units_ahead > 0) {
-            let place_of = |part| places.iter().find(|(at, _)| *at == part);
-            self.forecast(|part| place_of(part).map_or(0, |(_, place)| place.units_ahead)).await;
-            if self.is_final(arrival.elapsed()) {
-                return true;
+
+        // A request that has no hope must not join a line, where others would count it as ahead.
+        let seen: Vec<_> = self.parts.iter().map(|part| part.ahead().unwrap_or_default()).collect();
+        if has_deadline && seen.iter().any(|ahead| ahead.units > 0) {
+            self.forecast(|at| seen[at]).await;
+            is_open(self)?;
+        }
+        let may_wait = |(_, part): &(usize, &Part)| !part.max_wait.is_zero();
+        let candidates = self.parts.iter().enumerate().filter(may_wait);
+        let (at, part) =
+            candidates.max_by_key(|(_, part)| part.decision().map(Decision::importance))?;
+        let place = part.join_line();
+        if has_deadline && place.ahead.units > seen[at].units {
+            self.forecast(|other| if other == at { place.ahead } else { seen[other] }).await;
+            is_open(self)?;
+        }
+        self.parts[at].was_awaited = true;
+        let is_turned_away = has_deadline && place.is_overflow && !self.may_pass();
+        (!is_turned_away).then_some((at, place))
+    }
+
+    /// A request that is refused after all starts the bans that waiting would not have.
+    async fn start_bans(&mut self, waited: Duration) {
+        for part in self.parts.iter_mut().filter(|it| it.ban_put_off > 0 && it.is_hopeless(waited))
+        {
+            let look = part.look(&part.quota().with_ban_of(part.ban_put_off), part.total_cost());
+            if let Ok(decision) = look.await
+                && decision.is_banned()
+            {
+                part.answer = Some(Ok(decision));
             }
         }
-        if is_overflow && !self.may_pass() {
-            return false;
-        }
-        let wait = |(at, _): &(usize, Place)| self.parts[*at].decision().map(Decision::importance);
-        match places.into_iter().max_by_key(wait) {
-            Some((at, place)) => self.wait_for_part(at, place, arrival).await,
-            None => self.ask_again().await,
-        }
-        true
     }
 
     /// Asks each time that it is called, until this limit has room or there is no hope.
@@ -174,7 +209,7 @@ impl Group<'_> {
     }
 
     async fn ask_again(&mut self) {
-        self.parts.iter_mut().for_each(|part| _ = part.follow_limiter());
+        self.parts.iter_mut().for_each(|part| part.follow_limiter().put_off_ban());
         if let Some(asking) = self.ask() {
             *self = asking.await;
         }

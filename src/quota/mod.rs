@@ -218,7 +218,11 @@ impl Quota {
     /// This quota with no ban, and with less room in the window at `index`.
     pub(crate) fn lowered(mut self, index: usize, by: u64) -> Self {
         self.windows[index].limit -= by;
-        Self { ban: 0, ..self }
+        self.with_ban_of(0)
+    }
+
+    pub(crate) fn with_ban_of(self, ban: Nanos) -> Self {
+        Self { ban, ..self }
     }
 
     /// Whether `cost` would be admitted into an empty log.

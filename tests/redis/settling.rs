@@ -55,3 +55,15 @@ async fn a_settlement_whose_reply_is_lost_is_not_sent_again() {
         assert_eq!((used(&limiter, cost).await, logs.count("or a settlement")), (100 + cost, 1));
     }
 }
+
+#[tokio::test]
+async fn a_check_never_passes_a_settlement_of_its_own_key_in_a_backlog() {
+    let server = Server::start("").await;
+    let limiter = limiter("1000/hour", strict(&server.url()));
+    let charges = join_all((0..2_000).map(|key| limiter.charge(key, 1))).await;
+    server.signal("STOP");
+    charges.into_iter().for_each(|charge| drop(charge.unwrap().settle(5_000)));
+    let thaw = async { server.signal("CONT") };
+    let (decision, ()) = tokio::join!(limiter.check(1_999), thaw);
+    assert!(!decision.unwrap().is_allowed());
+}

@@ -129,4 +129,20 @@ fn main() {
             println!("| {store} | {name} | {ours:.2} | {single:.2} | {:.2} |", ours / single);
         }
     }
+
+    if wanted("waiters") {
+        relay.delay(Duration::from_millis(20));
+        let store = RedisStore::open(&relay.url).unwrap();
+        let upstream = Limiter::with_store("upstream", Quota::per_second(1_000), store);
+        let served = runtime.block_on(served_in(Duration::from_secs(6), upstream));
+        println!("\n10000 waiters on 1000/s, 20 ms away: {served} of 6000 served in 6 s");
+    }
+}
+
+async fn served_in(time: Duration, upstream: Limiter) -> usize {
+    let (end, mut waiters) = (tokio::time::Instant::now() + time, JoinSet::new());
+    for upstream in std::iter::repeat_n(upstream, 10_000) {
+        waiters.spawn(tokio::time::timeout_at(end, async move { upstream.acquire(0, 1).await }));
+    }
+    waiters.join_all().await.into_iter().filter(|it| matches!(it, Ok(Ok(_)))).count()
 }

@@ -99,8 +99,11 @@ impl Known {
         let (LocalCheck { quota, cost, .. }, time) = (check, heard.sighting.time);
         let is_complete = self.observe(heard, now);
         self.log.age(quota, now);
-        let decision =
-            Decision::from_tallies(quota, *cost, self.beside(check, heard, is_complete, now));
+        let decision = Decision::from_tallies(
+            quota,
+            *cost,
+            self.joint_tallies(check, heard, is_complete, now),
+        );
         // Other replicas can free their slots at any moment, so a refusal for those proves nothing.
         if decision.retry_after().is_some() && !quota.is_in_flight() {
             self.refusal = Refusal::new(&decision, now, time);
@@ -155,7 +158,7 @@ impl Known {
     }
 
     /// Redis's tallies, or the stricter of those and this replica's if its log is incomplete.
-    pub(super) fn beside(
+    pub(super) fn joint_tallies(
         &self,
         check: &LocalCheck,
         heard: &Heard<'_>,

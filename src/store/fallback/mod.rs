@@ -114,8 +114,10 @@ impl Fallback {
     pub(super) fn confirm_usage(&self, check: &LocalCheck, heard: &Heard<'_>) -> Usage {
         let usage = |known: &mut Known, now| {
             let is_complete = known.observe(heard, now);
-            let usage =
-                Usage::from_tallies(&check.quota, known.beside(check, heard, is_complete, now));
+            let usage = Usage::from_tallies(
+                &check.quota,
+                known.joint_tallies(check, heard, is_complete, now),
+            );
             usage.with_ban(if is_complete { heard.ban_left } else { known.log.ban_left(now) })
         };
         self.table.force((check.id, check.quota.windows()), self.clock.now(), usage)

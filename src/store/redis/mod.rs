@@ -205,7 +205,7 @@ impl Store for RedisStore {
     fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
         let (replica, check) = (self.0.clone(), local(&Check { log, quota, cost }));
         let call = Call::new(self.key(log), Request::check(quota, cost));
-        // A call with one key is never turned back.
+        // Only a call with several keys can come back without answers.
         Reply::later(async move { Ok(replica.check(call, std::slice::from_ref(&check)).await?[0]) })
     }
 

@@ -15,8 +15,8 @@ use crate::store::{Receipt, Reply, Tally};
 use crate::telemetry::{self, Throttle};
 use crate::{Decision, Error, ErrorKind, Usage};
 
-/// A receipt holds Redis's stamp and then this replica's. In place of Redis's generation, this
-/// means that the time is a lease's id, and 0 that Redis has no entry.
+/// A receipt is Redis's time and generation, and then this replica's. The first two are 0 if Redis
+/// has no entry. For slots in flight they are a lease's id, and this.
 const LEASED: u64 = u64::MAX;
 
 pub(super) struct Replica {

@@ -1,36 +1,60 @@
-//! The ends of evicted bans, in cells that keys share. No key's end comes out too early.
+//! One limiter's evicted bans, in eight bytes each. No key's end comes out too early.
 
-use super::sketch::places;
 use crate::quota::Nanos;
 
-/// Ends are rounded up to about a second, so that any time of a store's clock fits in a cell.
+/// Ends are rounded up to about a second, so that any time of a store's clock fits in 32 bits.
 const GRAIN: Nanos = 1 << 30;
 
 pub(super) struct Bans {
-    cells: Box<[u32]>,
+    buckets: Box<[Bucket]>,
     /// When the last of them ends.
     pub(super) expiry: Nanos,
 }
 
+#[derive(Clone, Default)]
+struct Bucket {
+    /// A key's fingerprint, and the end of its ban.
+    own: [(u32, u32); 15],
+    /// The latest end of the bans that found no place. It holds for every key of this bucket.
+    shared: u32,
+}
+
 impl Bans {
     pub(super) fn new(bytes: usize) -> Self {
-        Self { cells: vec![0; (bytes / size_of::<u32>()).max(1)].into(), expiry: 0 }
+        let len = (bytes / size_of::<Bucket>()).max(1);
+        Self { buckets: vec![Bucket::default(); len].into(), expiry: 0 }
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        size_of_val(&*self.cells)
+        size_of_val(&*self.buckets)
     }
 
-    pub(super) fn add(&mut self, hash: u64, end: Nanos) {
+    /// A key's bucket and its fingerprint. The hash's lowest bits have picked the shard.
+    fn locate(&self, hash: u64) -> (usize, u32) {
+        (((u128::from(hash) * self.buckets.len() as u128) >> 64) as usize, (hash >> 8) as u32)
+    }
+
+    pub(super) fn add(&mut self, hash: u64, end: Nanos, now: Nanos) {
         let end = end.div_ceil(GRAIN).try_into().unwrap_or(u32::MAX);
         self.expiry = self.expiry.max(Nanos::from(end) * GRAIN);
-        for at in places(hash, self.cells.len()) {
-            self.cells[at] = self.cells[at].max(end);
+        let (at, fingerprint) = self.locate(hash);
+        let Bucket { own, shared } = &mut self.buckets[at];
+        // A key that inherited the shared end needs no place for it.
+        if end <= *shared {
+            return;
+        }
+        let is_free =
+            |&(key, end): &(u32, u32)| key == fingerprint || Nanos::from(end) * GRAIN <= now;
+        match own.iter_mut().find(|place| is_free(place)) {
+            Some(place) => *place = (fingerprint, end.max(place.1)),
+            None => *shared = end,
         }
     }
 
     pub(super) fn end(&self, hash: u64) -> Nanos {
-        let ends = places(hash, self.cells.len()).map(|at| self.cells[at]);
-        Nanos::from(ends.into_iter().min().unwrap_or(0)) * GRAIN
+        let (at, fingerprint) = self.locate(hash);
+        let Bucket { own, shared } = &self.buckets[at];
+        let ends = own.iter().filter(|(key, _)| *key == fingerprint).map(|(_, end)| *end);
+        Nanos::from(ends.fold(*shared, u32::max)) * GRAIN
     }
 }

@@ -8,7 +8,7 @@ use crate::quota::{Nanos, Window};
 use crate::store::id::LocalId;
 
 /// A key of the group, and its value while that is out of the table.
-pub(in crate::store) struct Member<'a, V> {
+pub(in crate::store) struct Borrowed<'a, V> {
     pub(in crate::store) value: V,
     id: LocalId,
     windows: &'a [Window],
@@ -27,52 +27,52 @@ impl<V: Expiring> Table<V> {
         &self,
         keys: impl Iterator<Item = (LocalId, &'a [Window])>,
         reading: Nanos,
-        change: impl FnOnce(&mut [Member<'a, V>], Nanos) -> R,
+        change: impl FnOnce(&mut [Borrowed<'a, V>], Nanos) -> R,
     ) -> R {
         self.sweep_if_due(reading);
-        let member = |(id, windows): (LocalId, _)| {
+        let key = |(id, windows): (LocalId, _)| {
             let hash = self.hasher.hash_one(id.bits);
-            Member { value: V::default(), id, windows, hash, lock: 0, held: None }
+            Borrowed { value: V::default(), id, windows, hash, lock: 0, held: None }
         };
-        let mut members: Few<_> = keys.map(member).collect();
+        let mut group: Few<_> = keys.map(key).collect();
 
         // Every group locks its shards in rising order, so no two can deadlock.
-        let shard_of = |member: &Member<V>| self.shard_index(member.hash as usize);
+        let shard_of = |key: &Borrowed<V>| self.shard_index(key.hash as usize);
         let mut locks = Few::default();
         let mut lowest = 0;
-        while let Some(index) = members.iter().map(shard_of).filter(|&it| it >= lowest).min() {
-            let guarded = members.iter_mut().filter(|member| shard_of(member) == index);
-            guarded.for_each(|member| member.lock = locks.len());
+        while let Some(index) = group.iter().map(shard_of).filter(|&it| it >= lowest).min() {
+            let guarded = group.iter_mut().filter(|key| shard_of(key) == index);
+            guarded.for_each(|key| key.lock = locks.len());
             locks.push(self.lock(index));
             lowest = index + 1;
         }
         let now = locks.iter_mut().fold(reading, |now, shard| shard.advance_to(now));
 
         // Preparing and inserting can move keys, so neither happens while a value is out.
-        for Member { value, id, windows, hash, lock, .. } in members.iter_mut() {
+        for Borrowed { value, id, windows, hash, lock, .. } in group.iter_mut() {
             let shard = &mut locks[*lock];
             shard.advance_to(now);
             if shard.find(*hash, id.bits).is_none() {
                 *value = self.prepare_insert(shard, *id, windows);
             }
         }
-        for Member { value, id, hash, lock, held, .. } in members.iter_mut() {
+        for Borrowed { value, id, hash, lock, held, .. } in group.iter_mut() {
             if let Some(at) = locks[*lock].find(*hash, id.bits) {
                 std::mem::swap(value, locks[*lock].value(at));
                 *held = Some((at, value.heap_bytes()));
             }
         }
-        let result = change(&mut members, now);
-        for Member { value, lock, held, .. } in members.iter_mut() {
+        let result = change(&mut group, now);
+        for Borrowed { value, lock, held, .. } in group.iter_mut() {
             if let Some((at, bytes)) = *held {
                 self.resized(&mut locks[*lock], bytes, value.heap_bytes());
                 std::mem::swap(value, locks[*lock].value(at));
             }
         }
-        for member in members.iter_mut().filter(|member| member.held.is_none()) {
-            if let Some(expiry) = member.value.tidy(now) {
-                let value = std::mem::take(&mut member.value);
-                self.insert(&mut locks[member.lock], (member.id, member.windows), value, expiry);
+        for key in group.iter_mut().filter(|key| key.held.is_none()) {
+            if let Some(expiry) = key.value.tidy(now) {
+                let value = std::mem::take(&mut key.value);
+                self.insert(&mut locks[key.lock], (key.id, key.windows), value, expiry);
             }
         }
 

@@ -11,16 +11,13 @@ use crate::store::id::LimiterTag;
 /// When periods would be smaller than this, further limiters share theirs.
 const MIN_PERIOD_BYTES: usize = 256;
 
-/// Once a ban is evicted, bans take this fraction of the memory.
-const BANS_SHARE: usize = 2;
-
 /// Whose evictions a period takes. `None` if limiters share it.
 type Owner = Option<LimiterTag>;
 
 #[derive(Default)]
 pub(super) struct Overflow {
     periods: Vec<(Owner, Period)>,
-    bans: Option<Bans>,
+    bans: Vec<(LimiterTag, Bans)>,
 }
 
 fn covers(owner: Owner, limiter: LimiterTag) -> bool {
@@ -34,7 +31,8 @@ impl Overflow {
     }
 
     fn bans_bytes(&self) -> usize {
-        self.bans.as_ref().map_or(0, Bans::heap_bytes)
+        size_of_val(&*self.bans)
+            + self.bans.iter().map(|(_, bans)| bans.heap_bytes()).sum::<usize>()
     }
 
     /// The most that evictions can have taken from this key, if that is anything.
@@ -44,7 +42,8 @@ impl Overflow {
         for (_, period) in self.periods.iter().filter(|(owner, _)| covers(*owner, limiter)) {
             period.estimate(hash, now, &mut parts);
         }
-        Estimate::new(parts, self.bans.as_ref().map(|bans| bans.end(hash)).filter(|&end| end > now))
+        let bans = self.bans.iter().find(|(owner, _)| *owner == limiter);
+        Estimate::new(parts, bans.map(|(_, bans)| bans.end(hash)).filter(|&end| end > now))
     }
 
     /// Takes note of the windows that this limiter's new keys are checked under.
@@ -88,21 +87,32 @@ impl Overflow {
         share
     }
 
-    /// Keeps an evicted key's ban, within the same `max_bytes`.
-    pub(super) fn add_ban(&mut self, hash: u64, end: Nanos, max_bytes: usize) {
-        let is_first = self.bans.is_none();
-        self.bans.get_or_insert_with(|| Bans::new(max_bytes / BANS_SHARE)).add(hash, end);
-        if is_first {
+    /// Keeps an evicted key's ban, within the same `max_bytes`. Bans take up to two thirds of that,
+    /// and each further limiter gets half of what is left of those.
+    pub(super) fn add_ban(
+        &mut self,
+        (limiter, hash): (LimiterTag, u64),
+        end: Nanos,
+        now: Nanos,
+        max_bytes: usize,
+    ) {
+        let at = self.bans.iter().position(|(owner, _)| *owner == limiter).unwrap_or_else(|| {
+            let bytes = (max_bytes / 3 * 2).saturating_sub(self.bans_bytes()) / 2;
+            self.bans.reserve_exact(1);
+            self.bans.push((limiter, Bans::new(bytes)));
             self.share_out(max_bytes, self.periods.len());
-        }
+            self.bans.len() - 1
+        });
+        self.bans[at].1.add(hash, end, now);
     }
 
     /// Drops what has expired, and returns when more will.
     pub(super) fn tidy(&mut self, now: Nanos) -> Option<Nanos> {
         self.periods.retain(|(_, period)| now < period.expiry());
         self.periods.shrink_to_fit();
-        self.bans.take_if(|bans| bans.expiry <= now);
-        let bans_expiry = self.bans.as_ref().map(|bans| bans.expiry);
+        self.bans.retain(|(_, bans)| now < bans.expiry);
+        self.bans.shrink_to_fit();
+        let bans_expiry = self.bans.iter().map(|(_, bans)| bans.expiry);
         self.periods.iter().map(|(_, period)| period.expiry()).chain(bans_expiry).min()
     }
 }

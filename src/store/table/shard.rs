@@ -199,13 +199,13 @@ impl<V: Expiring> Shard<V> {
         for &Candidate { at, label, .. } in &victims {
             let Slot { id, value } = std::mem::take(&mut self.slots[at]);
             self.value_bytes -= value.heap_bytes();
-            let (hash, summary) = (hasher.hash_one(id), value.summary());
+            let (key, summary) = ((label.limiter, hasher.hash_one(id)), value.summary());
             if value.banned_until() > self.latest {
-                self.overflow.add_ban(hash, value.banned_until(), max_overflow_bytes);
+                self.overflow.add_ban(key, value.banned_until(), self.latest, max_overflow_bytes);
                 self.expect_expiry(value.banned_until());
             }
             if summary.units > 0 {
-                self.overflow.add((label.limiter, hash), summary, self.latest, max_overflow_bytes);
+                self.overflow.add(key, summary, self.latest, max_overflow_bytes);
                 self.expect_expiry(summary.expiry());
             }
         }

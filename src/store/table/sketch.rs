@@ -3,11 +3,6 @@
 /// Each key has a counter for each of these odd multipliers, and the lowest of them is its count.
 const MIXERS: [u64; 3] = [0x9e37_79b9_7f4a_7c15, 0xc2b2_ae3d_27d4_eb4f, 0xd6e8_feb8_6659_fd93];
 
-/// Which of `len` counters a key has.
-pub(super) fn places(hash: u64, len: usize) -> [usize; MIXERS.len()] {
-    MIXERS.map(|mixer| ((u128::from(hash.wrapping_mul(mixer)) * len as u128) >> 64) as usize)
-}
-
 pub(super) struct Sketch {
     counters: Box<[Counter]>,
 }
@@ -30,7 +25,8 @@ impl Sketch {
     }
 
     fn places(&self, hash: u64) -> [usize; MIXERS.len()] {
-        places(hash, self.counters.len())
+        let len = self.counters.len() as u128;
+        MIXERS.map(|mixer| ((u128::from(hash.wrapping_mul(mixer)) * len) >> 64) as usize)
     }
 
     pub(super) fn count(&self, hash: u64) -> u64 {

@@ -28,13 +28,15 @@ pub(super) struct Job {
     pub(super) queued: Duration,
     /// Its place in the order of arrival at its server's queue.
     pub(super) arrival: u64,
+    /// What is owed to its keys has been sent once the queue has passed this.
+    pub(super) owed_mark: u64,
     /// How often it has been sent.
     pub(super) tries: u8,
     /// Whether it has been sent again after its server failed.
     pub(super) has_failed: bool,
     waiter: Option<Waiter>,
-    /// Whether its caller needs the answer, however long an outage holds it up.
-    pub(super) is_patient: bool,
+    /// Whether its caller stays for the answer, however long an outage holds it up.
+    pub(super) needs_answer: bool,
     /// Set for as long as this is a refund, a settlement or a ban whose fate nobody has been told.
     owed: Option<Arc<LostRefunds>>,
 }
@@ -53,10 +55,11 @@ impl Job {
             form: Form::Hash,
             queued: Duration::ZERO,
             arrival: 0,
+            owed_mark: 0,
             tries: 0,
             has_failed: false,
             waiter,
-            is_patient: false,
+            needs_answer: false,
         }
     }
 
@@ -92,7 +95,7 @@ impl Job {
 
     /// Lets the caller go before there is an answer. For what is still owed, that is no error.
     pub(super) fn release(&mut self, cause: &Error) {
-        if self.waiter.is_some() && !self.is_patient {
+        if self.waiter.is_some() && !self.needs_answer {
             self.tell(if self.is_owed() { Ok(Answers::default()) } else { Err(cause.clone()) });
         }
     }

@@ -98,7 +98,7 @@ impl Leases {
         let requests: Few<_> = requests.into_iter().flatten().map(|it| (key.clone(), it)).collect();
         let (waiter, answers) = oneshot::channel();
         let mut job = Job::new(Call::of(requests, true), Some(waiter), &self.router.lost_refunds);
-        job.is_patient = true;
+        job.needs_answer = true;
         self.router.submit(job);
         let answer = answers.await.ok().and_then(|answers| answers.ok()?.first().cloned());
 

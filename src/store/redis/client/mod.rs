@@ -17,6 +17,7 @@ mod host;
 mod job;
 mod leases;
 mod outage;
+mod owed;
 mod queue;
 mod roaming;
 mod router;

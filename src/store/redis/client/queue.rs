@@ -8,6 +8,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::job::Job;
+use super::owed::Owed;
 use crate::Error;
 use crate::store::redis::script::{Answers, Call};
 
@@ -16,9 +17,6 @@ const MAX_BATCH: usize = 64;
 /// About what a server works off in the time that a call may wait by default.
 const MAX_WAITING: usize = 262_144;
 const MAX_WAITING_ALIKE: usize = MAX_WAITING / 4;
-/// Refunds, settlements and bans wait for as long as an outage lasts, so only their number bounds
-/// their memory.
-const MAX_OWED: usize = 262_144;
 
 #[derive(Default)]
 pub(super) struct Queue {
@@ -27,14 +25,14 @@ pub(super) struct Queue {
     turns: VecDeque<Arc<Call>>,
     waiting: usize,
     arrivals: u64,
-    owed: VecDeque<Job>,
+    owed: Owed,
     /// No caller has been waiting since before this.
     earliest: Duration,
 }
 
 impl Queue {
     pub(super) fn is_empty(&self) -> bool {
-        self.turns.is_empty() && self.owed.is_empty()
+        self.turns.is_empty() && self.owed.len() == 0
     }
 
     /// How many calls have ever been queued.
@@ -46,11 +44,7 @@ impl Queue {
     pub(super) fn push(&mut self, mut job: Job) -> Option<Job> {
         self.earliest = self.earliest.min(job.queued);
         if job.is_owed() {
-            if self.owed.len() >= MAX_OWED {
-                return Some(job);
-            }
-            self.owed.push_back(job);
-            return None;
+            return self.owed.push(job);
         }
         if self.waiting >= MAX_WAITING {
             return Some(job);
@@ -63,24 +57,30 @@ impl Queue {
                 place.insert(VecDeque::with_capacity(1))
             }
         };
-        job.arrival = self.arrivals;
+        (job.arrival, job.owed_mark) = (self.arrivals, self.owed.mark_for(&job.call));
         line.push_back(job);
         self.arrivals += 1;
         self.waiting += 1;
         None
     }
 
-    /// Takes what is owed first, because later checks must see it, and then one caller from each line in turn.
-    /// Those who have given up are left out.
+    /// Takes some of what is owed, and then one caller from each line in turn. A call never passes
+    /// what was owed to its own keys when it came. Those who have given up are left out.
     pub(super) fn take_batch(&mut self) -> Vec<Job> {
         let owed = self.owed.len().min(MAX_BATCH - self.waiting.min(MAX_BATCH / 2));
         let mut batch = Vec::with_capacity(MAX_BATCH.min(owed + self.waiting));
-        batch.extend(self.owed.drain(..owed));
-        let mut requests = owed;
+        batch.extend(std::iter::from_fn(|| self.owed.pop()).take(owed));
+        let (mut requests, mut passed_over) = (owed, 0);
         while requests < MAX_BATCH
+            && passed_over < MAX_BATCH
             && let Some(call) = self.turns.pop_front()
         {
             let Entry::Occupied(mut line) = self.lines.entry(call) else { continue };
+            if line.get().front().is_some_and(|job| !self.owed.has_passed(job.owed_mark)) {
+                self.turns.push_back(line.key().clone());
+                passed_over += 1;
+                continue;
+            }
             let next = line.get_mut().pop_front();
             if line.get().is_empty() {
                 line.remove();
@@ -133,7 +133,7 @@ impl Queue {
     }
 
     pub(super) fn take_owed(&mut self) -> impl Iterator<Item = Job> + use<> {
-        std::mem::take(&mut self.owed).into_iter()
+        self.owed.take_all()
     }
 
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Job> + use<> {
@@ -147,8 +147,6 @@ impl Queue {
         const KEPT: usize = 64 * MAX_BATCH;
         self.lines.shrink_to(KEPT);
         self.turns.shrink_to(KEPT);
-        if self.owed.is_empty() {
-            self.owed.shrink_to(KEPT);
-        }
+        self.owed.shrink_if_empty(KEPT);
     }
 }

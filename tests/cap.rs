@@ -313,15 +313,14 @@ fn a_flood_frees_no_ban_and_no_slot_and_strands_none() {
         (capped.limiter("logins", "1/s, ban 1h"), capped.limiter("streams", "1 in flight"));
     let take_slot = |key| streams.charge(key, 1).now_or_never().unwrap().unwrap();
     let held: Vec<_> = (0..50).map(take_slot).collect();
-    for key in 0..320 {
+    for key in 0..500 {
         capped.clock.advance(secs(2));
         admitted(&logins, key, 2);
         capped.assert_within_cap();
     }
-    assert!(capped.store.keys_held() < 320, "some bans are evicted");
+    assert!(capped.store.keys_held() < 500, "some bans are evicted");
     capped.clock.advance(secs(10));
-    assert!((0..320).all(|key| check(&logins, key, 1).is_banned()));
-    assert!((1_000..2_000).filter(|&key| check(&logins, key, 0).is_banned()).count() < 300);
+    assert!((0..500).all(|key| check(&logins, key, 1).is_banned()));
     assert!((0..50).all(|key| !take_slot(key).decision().is_allowed()));
     drop(held);
     assert!((0..50).all(|key| used(&streams, key) == 0));
@@ -329,7 +328,7 @@ fn a_flood_frees_no_ban_and_no_slot_and_strands_none() {
     logins.reset(0).now_or_never().unwrap().unwrap();
     assert!(!check(&logins, 0, 0).is_banned());
     capped.clock.advance(secs(3_600));
-    assert!((0..320).all(|key| !check(&logins, key, 0).is_banned()));
+    assert!((0..500).all(|key| !check(&logins, key, 0).is_banned()));
 }
 
 #[test]

@@ -7,8 +7,9 @@ use http::{HeaderName, HeaderValue};
 
 use crate::quota::{Nanos, Span};
 
-/// Most header values and bodies fit in this, and then need no buffer on the heap.
-const SHORT: usize = 256;
+/// Most header values fit in this, and then need no buffer on the heap. A larger one would take
+/// longer to clear than that saves.
+const SHORT: usize = 96;
 
 pub(super) struct Text {
     short: [u8; SHORT],
@@ -33,13 +34,18 @@ impl Text {
         self
     }
 
+    #[inline]
     fn push_long(&mut self, text: &str) {
-        if let Some(start) = self.short.get(..self.len) {
-            self.long.clear();
-            self.long.reserve(2 * SHORT);
-            self.long.extend_from_slice(start);
+        if self.len <= SHORT {
+            self.move_to_heap();
         }
         self.long.extend_from_slice(text.as_bytes());
+    }
+
+    #[inline(never)]
+    fn move_to_heap(&mut self) {
+        self.long = Vec::with_capacity(3 * SHORT);
+        self.long.extend_from_slice(&self.short[..self.len]);
     }
 
     #[inline]

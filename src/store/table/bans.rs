@@ -58,3 +58,19 @@ impl Bans {
         Nanos::from(ends.fold(*shared, u32::max)) * GRAIN
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_ban_ends_early_and_strangers_share_one_only_when_it_is_nearly_full() {
+        for (bans, most_strangers) in [(4_000, 20), (40_000, 1_000)] {
+            let (mut rng, mut table) = (fastrand::Rng::with_seed(1), Bans::new(64 << 10));
+            let added: Vec<_> = (0..bans).map(|_| (rng.u64(..), rng.u64(1..1 << 50))).collect();
+            added.iter().for_each(|&(hash, end)| table.add(hash, end, 0));
+            assert!(added.iter().all(|&(hash, end)| table.end(hash) >= end));
+            assert!((0..1_000).filter(|_| table.end(rng.u64(..)) > 0).count() <= most_strangers);
+        }
+    }
+}

@@ -208,3 +208,15 @@ async fn a_store_with_no_room_at_all_answers_503_and_logs_once() {
     }
     assert_eq!((logs.text().lines().count(), logs.count("max_bytes")), (1, 1));
 }
+
+#[tokio::test]
+async fn the_policy_is_right_for_any_number_of_limiters_and_follows_a_new_quota() {
+    for limit in 1..1_100 {
+        let limiter = Limiter::new(tower_sliding_window::Quota::per_minute(limit));
+        let layer = SlidingWindowLayer::new(limiter.clone(), key::Global);
+        let policy = async || header(&send(&layer, request("/")).await, "ratelimit-policy");
+        assert_eq!(policy().await, format!(r#""default";q={limit};w=60"#));
+        limiter.set_quota(quota("9/s"));
+        assert_eq!(policy().await, r#""default";q=9;w=1"#);
+    }
+}

@@ -58,6 +58,8 @@ struct Shared {
     /// Most limiters keep this for life, and reading it is a sixth of a decision quicker.
     first_quota: Quota,
     later_quota: OnceLock<ArcSwap<Quota>>,
+    /// Of the name and the first quota, so that the layer need not write it for each response.
+    description: OnceLock<Option<&'static [u8]>>,
     store: Arc<dyn Store>,
     counters: Counters,
     lost_refunds: LostRefunds,
@@ -110,6 +112,7 @@ impl Limiter {
             name: Name::new(name),
             first_quota: quota,
             later_quota: OnceLock::new(),
+            description: OnceLock::new(),
             store,
             counters: Counters::new(name),
             lost_refunds: LostRefunds::default(),

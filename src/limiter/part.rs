@@ -1,6 +1,7 @@
 //! One limit of a group: what is asked of it, its answer, and what it still holds.
 
 use std::borrow::Cow;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::Limiter;
@@ -148,6 +149,12 @@ impl<'a> Part<'a> {
     #[inline]
     pub(crate) fn is_repeat(&self) -> bool {
         self.shared.is_some_and(|shared| shared.is_repeat)
+    }
+
+    /// A place to keep text about the limiter's name and this quota, if it is the limiter's first.
+    #[inline]
+    pub(crate) fn description(&self) -> Option<&OnceLock<Option<&'static [u8]>>> {
+        self.other_quota.is_none().then_some(&self.limiter.0.description)
     }
 
     /// What the whole group asks of this log.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -75,6 +76,32 @@ fn write_ietf(reports: &mut [Report<'_>], headers: &mut HeaderMap) {
         while !headers.is_empty() && is_name_taken(report, headers) {
             report.copy += report.namesakes;
         }
+    }
+    let ready_made = match *reports {
+        [Report { policy: Some(kept), copy: 1, .. }] => {
+            *kept.get_or_init(|| policies(reports, &mut Text::new()).intern())
+        }
+        _ => None,
+    };
+    let policy = match ready_made {
+        Some(policy) => HeaderValue::from_maybe_shared(Bytes::from_static(policy)).ok(),
+        None => policies(reports, &mut text).take_header(),
+    };
+    append(headers, POLICY, policy);
+
+    for report @ Report { decision, .. } in &*reports {
+        let Some((remaining, reset)) = ietf_keys(report.style) else { continue };
+        report.push_name(text.next_item(), decision.window);
+        text.push(remaining).number(decision.remaining);
+        if decision.has_reset() {
+            text.push(reset).number(whole_seconds(decision.wait));
+        }
+    }
+    append(headers, STATE, text.take_header());
+}
+
+fn policies<'a>(reports: &[Report<'_>], text: &'a mut Text) -> &'a mut Text {
+    for report in reports.iter().filter(|report| ietf_keys(report.style).is_some()) {
         for window in report.quota.windows() {
             report.push_name(text.next_item(), window.length);
             text.push(";q=").number(window.limit);
@@ -86,17 +113,7 @@ fn write_ietf(reports: &mut [Report<'_>], headers: &mut HeaderMap) {
             }
         }
     }
-    append(headers, POLICY, text.take_header());
-
-    for report @ Report { decision, .. } in &*reports {
-        let Some((remaining, reset)) = ietf_keys(report.style) else { continue };
-        report.push_name(text.next_item(), decision.window);
-        text.push(remaining).number(decision.remaining);
-        if decision.has_reset() {
-            text.push(reset).number(whole_seconds(decision.wait));
-        }
-    }
-    append(headers, STATE, text.take_header());
+    text
 }
 
 /// Whether an inner layer has used one of this limit's names.

@@ -13,11 +13,11 @@ const NEVER_FITS: &str = "The request costs more than the quota allows, so it ca
 /// The 429, with an RFC 9457 body of the type that the `RateLimit` draft registers.
 #[inline]
 pub(crate) fn over_limit(decision: &Decision, reports: &[Report<'_>]) -> Response<Bytes> {
-    let mut body = Text::new();
-    body.push(concat!(
+    const START: &str = concat!(
         r#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#,
         r#""title":"Too Many Requests","status":429,"detail":""#,
-    ));
+    );
+    let mut body = Text::new();
     explain_refusal(decision, &mut body);
     let mut separator = r#"","violated-policies":["#;
     for report in reports.iter().filter(|report| !report.decision.is_allowed()) {
@@ -31,7 +31,7 @@ pub(crate) fn over_limit(decision: &Decision, reports: &[Report<'_>]) -> Respons
     }
     body.push("]}");
 
-    problem(StatusCode::TOO_MANY_REQUESTS, body.to_body())
+    problem(StatusCode::TOO_MANY_REQUESTS, body.body_after(START))
 }
 
 #[inline]
@@ -48,10 +48,10 @@ pub(super) fn explain_refusal(decision: &Decision, text: &mut Text) {
 pub(crate) fn failed(error: &Error) -> Response<Bytes> {
     let (status, detail) = explain(error);
     let mut body = Text::new();
-    body.push(r#"{"type":"about:blank","title":""#).push(status.canonical_reason().unwrap_or(""));
+    body.push(status.canonical_reason().unwrap_or(""));
     body.push(r#"","status":"#).push(status.as_str());
     body.push(r#","detail":""#).escaped(&detail).push(r#""}"#);
-    problem(status, body.to_body())
+    problem(status, body.body_after(r#"{"type":"about:blank","title":""#))
 }
 
 /// What a client may know of an error. Its own mistakes are spelled out; ours go to the log.

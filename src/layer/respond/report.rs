@@ -1,5 +1,7 @@
 //! The decisions of a request's limits, with the names that a response gives them.
 
+use std::sync::OnceLock;
+
 use super::headers::Headers;
 use super::text::Text;
 use crate::few::Few;
@@ -13,6 +15,8 @@ pub(crate) struct Report<'a> {
     pub(super) quota: &'a Quota,
     pub(super) decision: &'a Decision,
     pub(super) style: Headers,
+    /// Where its policy can be kept for the next response.
+    pub(super) policy: Option<&'a OnceLock<Option<&'static [u8]>>>,
     /// Which of the limits with this name it is, from 1.
     pub(super) copy: u64,
     /// How many limits of its group have this name.
@@ -48,7 +52,16 @@ pub(crate) fn of<'a>(group: &'a Group, style: impl Fn(usize) -> Headers) -> Few<
     for part in group.parts().iter().filter(|part| !part.is_dry_run && !part.is_repeat()) {
         let Some(decision) = part.decision() else { continue };
         let (limiter, quota, style) = (part.limiter.name(), part.quota(), style(part.origin));
-        reports.push_with(|| Report { limiter, quota, decision, style, copy: 1, namesakes: 1 });
+        let policy = part.description();
+        reports.push_with(|| Report {
+            limiter,
+            quota,
+            decision,
+            style,
+            policy,
+            copy: 1,
+            namesakes: 1,
+        });
     }
     for later in 1..reports.len() {
         for earlier in 0..later {

@@ -1,13 +1,14 @@
 //! Builds header values and bodies without `fmt`, which would cost more than the decision.
 
-use std::sync::LazyLock;
+use std::collections::BTreeSet;
+use std::sync::{LazyLock, Mutex};
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
 
 use crate::quota::{Nanos, Span};
 
-/// Most header values fit in this, and then need no buffer on the heap. A larger one would take
+/// Most texts fit in this, and then need no buffer on the heap. A larger one would take
 /// longer to clear than that saves.
 const SHORT: usize = 96;
 
@@ -117,8 +118,19 @@ impl Text {
     }
 
     #[inline]
-    pub(super) fn to_body(&self) -> Bytes {
-        Bytes::copy_from_slice(self.as_bytes())
+    pub(super) fn body_after(&self, start: &str) -> Bytes {
+        [start.as_bytes(), self.as_bytes()].concat().into()
+    }
+
+    /// A copy that is never freed, so that a header can use it with no allocation or reference
+    /// count. Equal texts share one, and after a thousand different ones there are no more.
+    pub(super) fn intern(&self) -> Option<&'static [u8]> {
+        static INTERNED: Mutex<BTreeSet<&[u8]>> = Mutex::new(BTreeSet::new());
+        let mut interned = INTERNED.lock().ok()?;
+        if interned.len() < 1_000 && !interned.contains(self.as_bytes()) {
+            interned.insert(self.as_bytes().to_vec().leak());
+        }
+        interned.get(self.as_bytes()).copied()
     }
 
     /// Copies the text out and starts afresh. Sharing one buffer costs more in reference counts.

@@ -28,6 +28,14 @@
 //! | Limiter | [`Limiter`], [`Quota`] | a named quota, also for work that is not HTTP |
 //! | Store | [`MemoryStore`], `RedisStore`, [`store`] | keeps each key's log, and applies the rule |
 //!
+//! | To | See |
+//! |---|---|
+//! | charge several limits, all or none | [`SlidingWindowLayer::and`], [`Limiter::charge_all`] |
+//! | charge a cost that is known afterwards | [`Meter`], [`Charge::settle`] |
+//! | limit open streams | [`Quota::in_flight`] |
+//! | ban a key | [`Quota::ban`], [`Limiter::ban`] |
+//! | wait for room | [`SlidingWindowLayer::max_wait`], [`Limiter::acquire`] |
+//!
 //! # Features
 //!
 //! | Feature | Adds |
@@ -77,6 +85,8 @@ mod manual {
     mod readme {}
     #[doc = include_str!("../docs/recipes.md")]
     mod recipes {}
+    #[doc = include_str!("../docs/groups.md")]
+    mod groups {}
     #[doc = include_str!("../docs/keys.md")]
     mod keys {}
     #[doc = include_str!("../docs/responses.md")]

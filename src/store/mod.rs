@@ -79,7 +79,8 @@ pub trait Store: Send + Sync + 'static {
     /// Empties the log, and lifts its ban.
     fn reset(&self, log: LogId<'_>) -> Reply<()>;
 
-    /// The store's other abilities, if it has them. A store that wraps another can pass on that one's.
+    /// The store's other abilities, if it has them. A store that wraps another can pass on that
+    /// one's, if it need not see those calls.
     ///
     /// Without them, a group is charged limit by limit and taken back if one refuses. Estimates,
     /// bans and quotas in flight fail with [`ErrorKind::Config`](crate::ErrorKind::Config).

@@ -98,6 +98,7 @@ fn main() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let redis = Redis::start();
     let relay = Relay::before(redis.port);
+    // Tokio's timer rounds this up to about two.
     relay.delay(Duration::from_millis(1));
     let on_redis = |url: &str| Limits::on(RedisStore::open(url).unwrap());
     let latency = |keys| Load { callers: 1, keys, is_latency: true };
@@ -105,7 +106,7 @@ fn main() {
     let settings = [
         ("memory", Limits::on(MemoryStore::new()), throughput(1), 9),
         ("Redis, one caller", on_redis(&redis.url), latency(10), 51),
-        ("Redis 1 ms away, one caller", on_redis(&relay.url), latency(1), 5),
+        ("Redis 2 ms away, one caller", on_redis(&relay.url), latency(1), 5),
         ("Redis, 256 callers", on_redis(&redis.url), throughput(256), 3),
     ];
     let rows = [

@@ -112,7 +112,7 @@ impl RedisStore {
         self.with(|settings| settings.on_failure = policy)
     }
 
-    /// Caps what this replica remembers for outages and evictions, in place of 512 MiB.
+    /// Caps what this replica remembers for outages, evictions and bans, in place of 512 MiB.
     ///
     /// The cap works as [`MemoryStore::max_bytes`](crate::MemoryStore::max_bytes) does, and changes
     /// none of Redis's own answers.

@@ -1,14 +1,15 @@
 //! Steady load from three replicas, for the tests that break something under it.
 //!
 //! The load moves on to a new key every few calls, so that some keys are always part-way to their
-//! limit when the failure comes. The window outlasts the test.
+//! limit when the failure comes. The window outlasts the test. Every other call is a group, which
+//! also takes a slot in flight and settles an estimate.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::task::JoinSet;
-use tower_sliding_window::{Limiter, RedisStore};
+use tower_sliding_window::{Decision, Limiter, Quota, RedisStore};
 
 use crate::servers::{eventually, limiter};
 
@@ -91,7 +92,20 @@ impl Load {
     }
 }
 
+/// The key's own decision, beside limits that always have room.
+async fn in_a_group(limiter: &Limiter, key: u64) -> Decision {
+    let tokens = limiter.ask(("tokens", key)).quota(Quota::per_hour(999_999)).estimate(100);
+    let slot = limiter.ask(key).quota(Quota::in_flight(999));
+    let charge = Limiter::charge_all([limiter.ask(key), tokens, slot]).await.unwrap();
+    let (_, decision) = charge.decisions().next().unwrap();
+    assert_eq!(decision.is_allowed(), charge.decision().is_allowed());
+    // A settlement whose reply is lost in the failure is an error.
+    let _may_be_lost = charge.settle(fastrand::u64(..200)).await;
+    decision
+}
+
 async fn call(limiter: Limiter, replica: usize, record: Arc<Mutex<Record>>) {
+    let mut is_group = false;
     loop {
         let (key, own_before) = {
             let mut record = record.lock().unwrap();
@@ -102,7 +116,12 @@ async fn call(limiter: Limiter, replica: usize, record: Arc<Mutex<Record>>) {
                 (record.calls / KEYS_AT_ONCE + 7 * lane) / CALLS_PER_KEY * KEYS_AT_ONCE + lane;
             (key, record.admissions.entry(key).or_default().by_replica[replica])
         };
-        let decision = limiter.check(key).await.unwrap();
+        is_group = !is_group;
+        let decision = if is_group {
+            in_a_group(&limiter, key).await
+        } else {
+            limiter.check(key).await.unwrap()
+        };
         {
             let record = &mut *record.lock().unwrap();
             let admissions = record.admissions.entry(key).or_default();

@@ -91,7 +91,10 @@ async fn a_refund_whose_reply_is_lost_is_logged_also_with_nobody_waiting() {
         if is_awaited {
             charge.refund().await.unwrap_err();
         } else {
+            // The server is frozen, so that the caller has gone before the reply is lost.
+            server.signal("STOP");
             std::thread::spawn(|| drop(charge.refund())).join().unwrap();
+            server.signal("CONT");
         }
         eventually("it is logged", async || logs.count("refund was lost") == 1).await;
     }

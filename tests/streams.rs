@@ -208,7 +208,7 @@ async fn a_refund_replaces_the_settlement_but_the_slot_is_held_to_the_end() {
 
 #[tokio::test(start_paused = true)]
 async fn a_client_that_leaves_during_the_decision_holds_no_slot() {
-    let store = SlowExtendedStore::default();
+    let store = SlowStore::with_all_abilities();
     let streams = named("streams", "1 in flight", &store);
     let layer = SlidingWindowLayer::new(streams.clone(), key::Global);
     drop(layer.layer(service_fn(answer)).oneshot(request("/")));

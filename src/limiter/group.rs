@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
+use super::Limiter;
 use super::part::{Hold, Part};
 use super::replies::{Boxed, all_done, finish_even_if_dropped};
-use super::{Charge, Limiter};
 use crate::few::Few;
 use crate::store::{Receipt, Reply};
 use crate::{Decision, Error, Key};
@@ -173,5 +173,5 @@ impl<'a> Group<'a> {
 }
 
 pub(super) fn undone_if_dropped(deciding: Deciding) -> Deciding {
-    Box::pin(finish_even_if_dropped(deciding, |group| drop(Charge(group).refund())))
+    Box::pin(finish_even_if_dropped(deciding, |mut group| drop(group.refund_where(|_| true))))
 }

@@ -23,10 +23,12 @@ pub(super) struct Refusals {
 
 impl Refusals {
     pub(super) fn contains(&self, key: Key) -> bool {
-        self.cells.get().is_some_and(|cells| {
-            let (at, fingerprint) = self.locate(key);
-            cells[at].load(Relaxed) == fingerprint
-        })
+        self.cell_holding(key).is_some()
+    }
+
+    fn cell_holding(&self, key: Key) -> Option<&AtomicU32> {
+        let (cells, (at, fingerprint)) = (self.cells.get()?, self.locate(key));
+        Some(&cells[at]).filter(|cell| cell.load(Relaxed) == fingerprint)
     }
 
     /// A key stays until half of its limit is free, because one at its limit gets room in dribs.
@@ -36,9 +38,9 @@ impl Refusals {
             let (at, fingerprint) = self.locate(key);
             cells[at].store(fingerprint, Relaxed);
         } else if decision.remaining() >= decision.limit() / 2
-            && let Some(cells) = self.cells.get().filter(|_| self.contains(key))
+            && let Some(cell) = self.cell_holding(key)
         {
-            cells[self.locate(key).0].store(0, Relaxed);
+            cell.store(0, Relaxed);
         }
     }
 

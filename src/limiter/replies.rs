@@ -25,7 +25,8 @@ pub(super) async fn join<T>(mut replies: Vec<Reply<T>>) -> Vec<Result<T, Error>>
         progress
     })
     .await;
-    replies.into_iter().filter_map(|reply| reply.now().ok()).collect()
+    let answer = |reply| if let Reply::Ready(answer) = reply { Some(answer) } else { None };
+    replies.into_iter().filter_map(answer).collect()
 }
 
 /// One reply for all, which is the first error if there is any.

@@ -1,6 +1,6 @@
 //! Slots in flight. Their holders are in this process, so they are a count that never expires.
 
-use super::{Extras, Log, NoRoom};
+use super::{Log, NoRoom};
 use crate::quota::Nanos;
 
 impl Log {
@@ -15,10 +15,7 @@ impl Log {
         now: Nanos,
         may_grow: &dyn Fn(usize) -> bool,
     ) -> Result<(), NoRoom> {
-        if self.extras.is_none() && !may_grow(size_of::<Extras>()) {
-            return Err(NoRoom);
-        }
-        let extras = self.extras.get_or_insert_default();
+        let extras = self.extras_if_room(may_grow)?;
         if extras.slots_held == 0 {
             extras.held_since = now;
         }

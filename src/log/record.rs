@@ -119,13 +119,20 @@ impl Log {
     }
 
     fn note_merge(&mut self, may_grow: &dyn Fn(usize) -> bool) -> Result<(), NoRoom> {
+        let oldest = self.oldest();
+        let merged_from = &mut self.extras_if_room(may_grow)?.merged_from;
+        *merged_from = merged_from.or(oldest);
+        Ok(())
+    }
+
+    pub(super) fn extras_if_room(
+        &mut self,
+        may_grow: &dyn Fn(usize) -> bool,
+    ) -> Result<&mut Extras, NoRoom> {
         if self.extras.is_none() && !may_grow(size_of::<Extras>()) {
             return Err(NoRoom);
         }
-        let oldest = self.oldest();
-        let merged_from = &mut self.extras.get_or_insert_default().merged_from;
-        *merged_from = merged_from.or(oldest);
-        Ok(())
+        Ok(self.extras.get_or_insert_default())
     }
 
     fn merge<'a>(&self, quota: &'a Quota, now: Nanos) -> Merge<'a> {

@@ -116,8 +116,6 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Receipt(pub [u64; 4]);
 
-pub(crate) type Pending<T> = Pin<Box<dyn Future<Output = Result<T, Error>> + Send>>;
-
 /// A store's answer. Either kind can be awaited.
 #[must_use]
 pub enum Reply<T> {
@@ -131,14 +129,6 @@ impl<T> Reply<T> {
     /// Boxes a future as [`Reply::Later`].
     pub fn later(answer: impl Future<Output = Result<T, Error>> + Send + 'static) -> Self {
         Self::Later(Box::pin(answer))
-    }
-
-    /// The answer, or else the future of it.
-    pub(crate) fn now(self) -> Result<Result<T, Error>, Pending<T>> {
-        match self {
-            Self::Ready(answer) => Ok(answer),
-            Self::Later(answer) => Err(answer),
-        }
     }
 
     #[inline]

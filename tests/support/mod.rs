@@ -162,14 +162,19 @@ impl Clock {
 }
 
 /// A store that acts at once but answers 10 ms later, as a remote one does, and counts its checks.
-/// It has only the methods that every store must have.
+/// By default it has only the methods that every store must have.
 #[derive(Clone, Default)]
 pub struct SlowStore {
     memory: MemoryStore,
     checks: Arc<AtomicU64>,
+    is_extended: bool,
 }
 
 impl SlowStore {
+    pub fn with_all_abilities() -> Self {
+        Self { is_extended: true, ..Self::default() }
+    }
+
     pub fn checks(&self) -> u64 {
         self.checks.load(SeqCst)
     }
@@ -199,31 +204,9 @@ impl Store for SlowStore {
     fn reset(&self, log: LogId<'_>) -> Reply<()> {
         Self::delay(self.memory.reset(log))
     }
-}
-
-/// A [`SlowStore`] that has a memory store's other abilities too.
-#[derive(Clone, Default)]
-pub struct SlowExtendedStore(pub SlowStore);
-
-impl Store for SlowExtendedStore {
-    fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
-        self.0.check(log, quota, cost)
-    }
-
-    fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
-        self.0.refund(log, receipt, cost)
-    }
-
-    fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
-        self.0.usage(log, quota)
-    }
-
-    fn reset(&self, log: LogId<'_>) -> Reply<()> {
-        self.0.reset(log)
-    }
 
     fn extended(&self) -> Option<&dyn Extended> {
-        self.0.memory.extended()
+        self.memory.extended().filter(|_| self.is_extended)
     }
 }
 

@@ -14,7 +14,7 @@ use super::table::Table;
 use crate::decision::Tally;
 use crate::few::Few;
 use crate::log::Stamp;
-use crate::quota::{Nanos, Window};
+use crate::quota::Nanos;
 use crate::{Decision, Error, Quota, Usage};
 
 /// Matches no log, for a check that left no entry here.
@@ -66,10 +66,6 @@ impl Verdict {
     }
 }
 
-fn keys_of(checks: &[LocalCheck]) -> impl Iterator<Item = (LocalId, &[Window])> {
-    checks.iter().map(|check| (check.id, check.quota.windows()))
-}
-
 impl Fallback {
     pub(super) fn new(max_bytes: usize, clock: Clock) -> Self {
         Self { table: Table::new(max_bytes), clock }
@@ -90,20 +86,26 @@ impl Fallback {
         self.visit(id, |known, _| known.cover_loss());
     }
 
-    /// Takes note of Redis's answers to a group, which stand unless a log is incomplete.
-    pub(super) fn confirm(
+    /// Decides a group, and records it if all of it is admitted. What was `heard` from Redis stands
+    /// unless a log is incomplete. If nothing was, this replica decides alone.
+    pub(super) fn decide(
         &self,
         checks: &[LocalCheck],
         heard: &[Heard<'_>],
         may_charge: bool,
     ) -> Few<Verdict> {
-        self.table.update_all(keys_of(checks), self.clock.now(), |logs, now| {
-            let each = checks.iter().zip(heard).zip(&mut *logs);
-            let verdicts: Few<_> =
-                each.map(|((check, heard), log)| log.value.confirm(check, heard, now)).collect();
+        let keys = checks.iter().map(|check| (check.id, check.quota.windows()));
+        self.table.update_all(keys, self.clock.now(), |logs, now| {
+            let each = checks.iter().zip(&mut *logs).enumerate();
+            let verdicts: Few<_> = each
+                .map(|(at, (check, log))| match heard.get(at) {
+                    Some(heard) => log.value.confirm(check, heard, now),
+                    None => log.value.decide_alone(check, now),
+                })
+                .collect();
             if may_charge && verdicts.iter().all(|verdict| verdict.decision.is_allowed()) {
-                for ((check, heard), log) in checks.iter().zip(heard).zip(logs) {
-                    log.value.admitted(check, Some(heard.sighting.time), now);
+                for (at, (check, log)) in checks.iter().zip(logs).enumerate() {
+                    log.value.admitted(check, heard.get(at).map(|it| it.sighting.time), now);
                 }
             }
             verdicts
@@ -121,22 +123,6 @@ impl Fallback {
             usage.with_ban(if is_complete { heard.ban_left } else { known.log.ban_left(now) })
         };
         self.table.force((check.id, check.quota.windows()), self.clock.now(), usage)
-    }
-
-    /// Decides without Redis.
-    pub(super) fn check(&self, checks: &[LocalCheck], may_charge: bool) -> Few<Verdict> {
-        self.table.update_all(keys_of(checks), self.clock.now(), |logs, now| {
-            let each = checks.iter().zip(&mut *logs);
-            let verdicts: Few<_> =
-                each.map(|(check, log)| log.value.decide_alone(check, now)).collect();
-            if may_charge && verdicts.iter().all(|verdict| verdict.decision.is_allowed()) {
-                checks
-                    .iter()
-                    .zip(logs)
-                    .for_each(|(check, log)| log.value.admitted(check, None, now));
-            }
-            verdicts
-        })
     }
 
     pub(super) fn record(&self, check: &LocalCheck) {

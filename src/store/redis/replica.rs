@@ -142,7 +142,7 @@ impl Replica {
             }
         }
         let heard: Few<_> = answers.iter().map(Answer::heard).collect();
-        fallback.confirm(checks, &heard, call.may_charge)
+        fallback.decide(checks, &heard, call.may_charge)
     }
 
     /// Under every policy, a ban that this replica has seen holds.
@@ -163,7 +163,7 @@ impl Replica {
         };
         let mut verdicts = match (self.settings.on_failure, cause.kind()) {
             (OnFailure::LimitLocally, ErrorKind::StoreUnavailable) => {
-                self.start_fallback().check(checks, may_charge)
+                self.start_fallback().decide(checks, &[], may_charge)
             }
             (OnFailure::Allow, ErrorKind::StoreUnavailable | ErrorKind::StoreBusy) => {
                 by_bans_only()

@@ -77,7 +77,13 @@ async fn window_slides(bench: &mut Bench) {
 
 async fn waits_are_exact(bench: &mut Bench) {
     let limiter = bench.begin(quota("2/60s"));
-    assert_eq!(admitted(bench, &limiter, [0, 10]).await, [0, 10]);
+    for (second, is_allowed) in [(0, true), (10, true), (15, false)] {
+        let decision = check_at(bench, &limiter, second, 1).await;
+        assert_eq!(
+            (decision.is_allowed(), decision.reset_after()),
+            (is_allowed, secs(60 - second))
+        );
+    }
     assert_eq!(check_at(bench, &limiter, 20, 1).await.retry_after(), Some(secs(40)));
 
     let tick = Duration::from_micros(1);

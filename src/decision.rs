@@ -25,7 +25,7 @@ use crate::quota::Nanos;
 /// assert_eq!(decision.retry_after(), Some(Duration::from_secs(60)));
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Eq)]
 pub struct Decision {
     pub(crate) limit: u64,
     pub(crate) window: Nanos,
@@ -40,6 +40,8 @@ const NEVER_FITS: u64 = 1 << Quota::MAX_WINDOWS;
 const STORE_DOWN: u64 = NEVER_FITS << 1;
 const STORE_BUSY: u64 = NEVER_FITS << 2;
 const BANNED: u64 = NEVER_FITS << 3;
+/// For the metrics only. A custom store cannot set it, so it makes no two decisions differ.
+const STARTS_BAN: u64 = NEVER_FITS << 4;
 const LOCAL: u64 = STORE_DOWN | STORE_BUSY;
 
 /// Nobody knows when a slot in flight will be free.
@@ -216,6 +218,17 @@ impl Decision {
         }
     }
 
+    /// Marks a decision under a ban as the one that started it.
+    #[inline]
+    pub(crate) fn starting_ban(self, starts: bool) -> Self {
+        Self { flags: self.flags | if starts && self.is_banned() { STARTS_BAN } else { 0 }, ..self }
+    }
+
+    #[cfg(any(feature = "metrics", feature = "redis"))]
+    pub(crate) fn starts_ban(&self) -> bool {
+        self.flags & STARTS_BAN != 0
+    }
+
     pub(crate) fn never_fits(&self) -> bool {
         self.flags & NEVER_FITS != 0
     }
@@ -228,6 +241,14 @@ impl Decision {
     /// Whether the quota's window at `index` refused.
     pub(crate) fn violates(&self, index: usize) -> bool {
         self.flags & 1 << index != 0
+    }
+}
+
+impl PartialEq for Decision {
+    fn eq(&self, other: &Self) -> bool {
+        let fields =
+            |it: &Self| (it.limit, it.window, it.remaining, it.wait, it.flags | STARTS_BAN);
+        fields(self) == fields(other)
     }
 }
 

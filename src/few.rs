@@ -26,6 +26,13 @@ impl<T> Few<T> {
         &mut self[last]
     }
 
+    pub(crate) fn drop_last(&mut self) {
+        match self {
+            Self::Several(items) => drop(items.pop()),
+            _ => *self = Self::Empty,
+        }
+    }
+
     #[inline(never)]
     fn push_another(&mut self, item: T) {
         let mut items = match std::mem::take(self) {

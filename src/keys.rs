@@ -1,17 +1,21 @@
+use std::borrow::Cow;
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use sha2::{Digest, Sha256};
 
 /// Whose budget a request is charged to.
 ///
-/// A key is made from text or bytes, a `u64`, an address, a network, or a tuple of those. Keys of
-/// different kinds never match, so a header cannot pose as an address. Up to 15 bytes are held by
-/// value, and anything longer as 120 bits of its SHA-256. `Debug` shows none of it.
+/// A key is made from text or bytes, an integer, an address, a network, or a tuple of those. Keys
+/// of different kinds never match, so a header cannot pose as an address. Equal integers match,
+/// whatever their types; for a UUID, give its `u128`. Up to 15 bytes are held by value, and anything
+/// longer as 120 bits of its SHA-256. `Debug` shows none of it.
 ///
 /// An [`IpAddr`] makes the same key as [`ClientIp`](crate::key::ClientIp) does by default: IPv4
 /// inside IPv6 is unwrapped, and IPv6 is grouped by /56. Give an [`IpNet`] for any other grouping.
+/// The port of a [`SocketAddr`] does not count.
 ///
 /// ```
 /// use std::net::IpAddr;
@@ -41,6 +45,7 @@ enum Kind {
     Ipv4 = 21,
     Ipv6 = 22,
     LongIpv6 = 23,
+    LongNumber = 24,
 }
 
 const VALUE_BYTES: usize = 15;
@@ -70,6 +75,15 @@ impl Key {
     }
 
     #[inline]
+    fn number(is_negative: bool, magnitude: u128) -> Self {
+        const SIGN: u32 = VALUE_BITS - 1;
+        if magnitude < 1 << SIGN {
+            return Self::of(Kind::Number, u128::from(is_negative) << SIGN | magnitude);
+        }
+        Self::join(Kind::LongNumber, [Self(is_negative.into()), Self(magnitude)])
+    }
+
+    #[inline]
     pub(crate) fn address(address: IpAddr, ipv6_prefix: u8) -> Self {
         match unwrap_ipv4(address) {
             IpAddr::V4(address) => Self::ipv4(address, 32),
@@ -94,7 +108,8 @@ impl Key {
 
     /// This key as found by the `place`th fallback of an `.or(..)`.
     pub(crate) fn into_fallback(self, place: u64) -> Self {
-        let is_address = (self.0 >> VALUE_BITS) as u8 >= Kind::Ipv4 as u8;
+        let kind = (self.0 >> VALUE_BITS) as u8;
+        let is_address = (Kind::Ipv4 as u8..=Kind::LongIpv6 as u8).contains(&kind);
         if is_address || self == Self::GLOBAL {
             self
         } else {
@@ -152,22 +167,37 @@ impl From<&str> for Key {
     }
 }
 
-impl From<&String> for Key {
-    fn from(text: &String) -> Self {
-        text.as_bytes().into()
-    }
+/// Implements `From` for each of some types, as the key of another value.
+macro_rules! same_key_as {
+    ($($source:ty),+ => |$value:ident| $other:expr) => {$(
+        impl From<$source> for Key {
+            #[inline]
+            fn from($value: $source) -> Self {
+                $other.into()
+            }
+        }
+    )+};
 }
 
-impl From<String> for Key {
-    fn from(text: String) -> Self {
-        text.as_bytes().into()
-    }
-}
+same_key_as!(&String, String, Box<str>, Arc<str>, Cow<'_, str> => |text| text.as_bytes());
+same_key_as!(Vec<u8> => |bytes| bytes.as_slice());
+same_key_as!(u8, u16, u32, u64, usize => |number| number as u128);
+same_key_as!(i8, i16, i32, i64, isize => |number| number as i128);
+same_key_as!(Ipv4Addr, Ipv6Addr => |address| IpAddr::from(address));
+same_key_as!(SocketAddr => |socket| socket.ip());
+same_key_as!(Ipv4Net, Ipv6Net => |network| IpNet::from(network));
 
-impl From<u64> for Key {
+impl From<u128> for Key {
     #[inline]
-    fn from(number: u64) -> Self {
-        Self::of(Kind::Number, number.into())
+    fn from(number: u128) -> Self {
+        Self::number(false, number)
+    }
+}
+
+impl From<i128> for Key {
+    #[inline]
+    fn from(number: i128) -> Self {
+        Self::number(number < 0, number.unsigned_abs())
     }
 }
 

@@ -34,6 +34,7 @@
 //! | charge a cost that is known afterwards | [`Meter`], [`Charge::settle`] |
 //! | limit open streams | [`Quota::in_flight`] |
 //! | ban a key | [`Quota::ban`], [`Limiter::ban`] |
+//! | change limits without a deploy | `Rules`, `SlidingWindowLayer::from_rules` |
 //! | wait for room | [`SlidingWindowLayer::max_wait`], [`Limiter::acquire`] |
 //!
 //! # Features
@@ -41,11 +42,12 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `axum` (default) | the peer's address from axum's connect info, and `key::MatchedRoute` |
+//! | `cookie` (default) | `key::Cookie` |
 //! | `tonic` | the peer's address from tonic, and wrapping a single gRPC service |
 //! | `redis` | `RedisStore`, for Redis 7.0 or later and Valkey |
 //! | `redis-tls` | `rediss://` URLs, through rustls |
-//! | `serde` | `Serialize` and `Deserialize` for [`Quota`] |
-//! | `metrics` | counters and gauges through the `metrics` crate |
+//! | `serde` (default) | `Rules` for limits from a file, and `Serialize` and `Deserialize` for [`Quota`] |
+//! | `metrics` | metrics for a dashboard, through the `metrics` crate |
 //!
 //! The `docs` folder of the source has recipes, and pages on proxies, responses and running Redis.
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -70,6 +72,8 @@ pub use layer::{
     Decisions, Headers, Limit, Meter, ResponseBody, ResponseFuture, SlidingWindow,
     SlidingWindowLayer,
 };
+#[cfg(feature = "serde")]
+pub use layer::{Plan, Rules};
 pub use limiter::{Ask, Charge, Limiter};
 pub use quota::Quota;
 pub use store::Store;
@@ -87,6 +91,9 @@ mod manual {
     mod recipes {}
     #[doc = include_str!("../docs/groups.md")]
     mod groups {}
+    #[cfg(feature = "serde")]
+    #[doc = include_str!("../docs/rules.md")]
+    mod rules {}
     #[doc = include_str!("../docs/keys.md")]
     mod keys {}
     #[doc = include_str!("../docs/responses.md")]

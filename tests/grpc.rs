@@ -1,8 +1,9 @@
-//! gRPC clients get statuses that they understand.
+//! gRPC and Connect clients get statuses that they understand.
 
 mod support;
 
-use support::{header, quota, request, send, with_header};
+use support::{header, json, named, quota, request, send, used, with_header};
+use tower::{Layer, ServiceExt, service_fn};
 use tower_sliding_window::{Limiter, MemoryStore, SlidingWindowLayer, key};
 
 async fn call(layer: &SlidingWindowLayer, content_type: &str) -> http::Response<String> {
@@ -16,6 +17,9 @@ async fn each_grpc_type_is_refused_in_kind_and_rest_gets_429() {
     let types = [
         ("application/grpc", "application/grpc"),
         ("Application/GRPC+proto", "application/grpc"),
+        ("application/grpc+json", "application/grpc+json"),
+        ("application/grpc-web+JSON; charset=utf-8", "application/grpc-web+json"),
+        ("application/grpc+a, text/html", "application/grpc"),
         ("application/grpc-web+proto", "application/grpc-web"),
         ("application/grpc-web-text ; charset=utf-8", "application/grpc-web-text"),
     ];
@@ -53,6 +57,82 @@ async fn the_other_refusals_have_matching_codes() {
         let mut request = with_header(request("POST /a.B/C"), "content-type", "application/grpc");
         request.extensions_mut().clear();
         assert_eq!(header(&send(&layer, request).await, "grpc-status"), code);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn connect_calls_get_connect_errors() {
+    let layer =
+        SlidingWindowLayer::new(quota("1/min"), key::Global).on_refusal(|_, it| it.map(|_| "page"));
+    send(&layer, request("/")).await;
+    let error = serde_json::json!({"code": "resource_exhausted", "message": "Rate limit exceeded. Retry in 60 s."});
+
+    let post = |content_type| with_header(request("POST /a.B/C"), "content-type", content_type);
+    let unary = [
+        with_header(post("application/json"), "connect-protocol-version", "1"),
+        post("application/proto"),
+        request("GET /a.B/C?encoding=json&connect=v1&message=%7B%7D"),
+    ];
+    for request in unary {
+        let refusal = send(&layer, request).await;
+        assert_eq!((refusal.status().as_u16(), &json(&refusal)), (429, &error));
+        assert_eq!(
+            ["content-type", "retry-after"].map(|it| header(&refusal, it)),
+            ["application/json", "60"]
+        );
+    }
+    assert_eq!(call(&layer, "application/json").await.body(), "page");
+
+    let stream = call(&layer, "application/connect+json").await;
+    assert_eq!(stream.status(), 200);
+    assert_eq!(header(&stream, "content-type"), "application/connect+json");
+    let (envelope, end) = stream.body().split_at(5);
+    assert_eq!(envelope.as_bytes(), [2, 0, 0, 0, end.len() as u8]);
+    assert_eq!(serde_json::from_str::<serde_json::Value>(end).unwrap()["error"], error);
+
+    let no_key = SlidingWindowLayer::new(quota("1/s"), key::Header::new("x-api-key"));
+    let refusal = call(&no_key, "application/proto").await;
+    assert_eq!(
+        (refusal.status().as_u16(), &json(&refusal)["code"]),
+        (400, &"invalid_argument".into())
+    );
+}
+
+#[tokio::test]
+async fn an_inner_refusal_earns_no_refund_for_success_whatever_its_status() {
+    let failures = named("failures", "99/min", &MemoryStore::new());
+    let outer = SlidingWindowLayer::new(failures.clone(), key::Global)
+        .refund_if(|response| response.status.as_u16() < 400);
+    let refusing = SlidingWindowLayer::new(quota("0/min"), key::Global);
+    let redirect = |_: &_, _| http::Response::builder().status(303).body("").unwrap();
+    let cases = [
+        (refusing.clone(), "application/grpc", 200),
+        (refusing.clone(), "application/connect+proto", 200),
+        (refusing.on_refusal(redirect), "text/plain", 303),
+        (
+            SlidingWindowLayer::new(quota("9/s"), key::Header::new("x-api-key")),
+            "application/grpc-web",
+            200,
+        ),
+    ];
+    for ((inner, content_type, status), charged) in cases.into_iter().zip(1..) {
+        let service = outer.layer(inner.layer(service_fn(support::answer)));
+        let pretender = with_header(request("POST /login"), "content-type", content_type);
+        assert_eq!(service.oneshot(pretender).await.unwrap().status(), status);
+        assert_eq!(used(&failures, key::Global).await, charged, "{content_type}");
+    }
+}
+
+#[tokio::test]
+async fn the_refund_hook_sees_a_grpc_status_as_its_http_status() {
+    for (code, status) in [("0", 200), ("16", 401), ("8", 429), ("14", 503), ("2", 500)] {
+        let limiter = named("calls", "9/min", &MemoryStore::new());
+        let layer = SlidingWindowLayer::new(limiter.clone(), key::Global)
+            .refund_if(move |response| response.status == status);
+        let inner =
+            service_fn(async |_| http::Response::builder().header("grpc-status", code).body(()));
+        assert_eq!(layer.layer(inner).oneshot(request("POST /a.B/C")).await.unwrap().status(), 200);
+        assert_eq!(used(&limiter, key::Global).await, 0, "{code}");
     }
 }
 

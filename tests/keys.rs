@@ -193,8 +193,17 @@ fn an_undeclared_proxy_earns_one_warning() {
         }
         logs.count("trust_proxies")
     };
-    for peer in ["10.0.0.1", "127.0.0.1", "169.254.0.1", "100.64.0.1", "::1", "fd00::1", "fe80::1"]
-    {
+    for peer in [
+        "10.0.0.1",
+        "127.0.0.1",
+        "169.254.0.1",
+        "100.64.0.1",
+        "::1",
+        "fd00::1",
+        "fe80::1",
+        "35.191.7.7",
+        "130.211.3.9",
+    ] {
         assert_eq!(warnings(ClientIp::new(), peer, XFF), 1, "{peer}");
     }
     assert_eq!(warnings(ClientIp::new().header("x-real-ip"), "198.51.100.1", "x-real-ip"), 1);
@@ -203,6 +212,64 @@ fn an_undeclared_proxy_earns_one_warning() {
     assert_eq!(warnings(ClientIp::new(), "10.0.0.1", "x-other"), 0);
     assert_eq!(warnings(behind_proxy(), "192.168.0.1", XFF), 1);
     assert_eq!(warnings(behind_proxy().header("x-real-ip"), "198.51.100.1", "x-real-ip"), 0);
+}
+
+/// Asks about eight clients, three times each. Returns how many keys they got, and the warnings.
+fn behind(extractor: ClientIp, request: impl Fn(&str) -> http::request::Parts) -> (usize, String) {
+    let logs = Logs::capture(tracing::Level::WARN);
+    let key = |number| extractor.extract(&request(&format!("203.0.113.{}", number % 8))).unwrap();
+    let keys: std::collections::HashSet<_> = (0..24).map(key).collect();
+    assert!(logs.text().lines().count() <= 1, "{}", logs.text());
+    (keys.len(), logs.text())
+}
+
+#[test]
+fn the_recipes_for_google_and_fly_work_and_each_near_miss_warns() {
+    let google = |client: &str| {
+        parts("35.191.0.9", XFF, &[format!("192.0.2.66, {client},198.51.100.7").as_bytes()])
+    };
+    let fly = |client: &str| {
+        let mut request = parts("172.16.0.2", XFF, &[format!("{client}, 198.51.100.7").as_bytes()]);
+        request.headers.insert("fly-client-ip", client.parse().unwrap());
+        request
+    };
+    let cdn = |client: &str| parts("198.51.100.9", XFF, &[client.as_bytes()]);
+    let trusting = |ranges: &[&str]| {
+        ClientIp::new().trust_proxies(ranges.iter().map(|it| it.parse().unwrap()))
+    };
+
+    let recipes = [
+        behind(trusting(&["35.191.0.0/16", "130.211.0.0/22", "198.51.100.7/32"]), google),
+        behind(ClientIp::new().trust_hops(2), google),
+        behind(ClientIp::new().trust_hops(1).header("Fly-Client-IP"), fly),
+    ];
+    assert_eq!(recipes, [const { (8, String::new()) }; 3]);
+
+    let near_misses = [
+        (behind(ClientIp::new(), google), "ignoring `x-forwarded-for`"),
+        (behind(ClientIp::new(), fly), "ignoring `x-forwarded-for`"),
+        (behind(ClientIp::new(), cdn), "ignoring `x-forwarded-for`"),
+        (behind(trusting(&["35.191.0.0/16", "130.211.0.0/22"]), google), "ending at one address"),
+        (behind(ClientIp::new().trust_hops(1), fly), "ending at one address"),
+    ];
+    for ((keys, warning), words) in near_misses {
+        assert!(keys == 1 && warning.contains(words) && !warning.contains("203.0"), "{warning}");
+    }
+}
+
+#[test]
+fn a_client_that_forges_the_header_among_honest_ones_causes_no_warning() {
+    let is_honest = |client: &str| client.ends_with(".1");
+    let direct = |client: &str| {
+        parts("198.51.100.9", XFF, &[client.as_bytes()][usize::from(is_honest(client))..])
+    };
+    let proxied = |client: &str| {
+        let header =
+            if is_honest(client) { client.into() } else { format!("{client}, 192.0.2.66") };
+        parts("10.0.0.1", XFF, &[header.as_bytes()])
+    };
+    assert_eq!(behind(ClientIp::new(), direct), (1, String::new()));
+    assert_eq!(behind(behind_proxy(), proxied), (2, String::new()));
 }
 
 #[test]

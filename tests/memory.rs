@@ -110,7 +110,7 @@ fn racing_threads_fill_each_window_exactly_while_time_moves_and_clean_up_runs() 
     let window = Duration::from_millis(100);
     let (limiter, admissions) = support::recording(Quota::new(10, window), store.clone());
     std::thread::scope(|scope| {
-        for thread in 0..4 {
+        for thread in 0..4_u64 {
             let limiter = &limiter;
             let churn = Limiter::with_store("churn", quota("1/10ms"), store.clone());
             scope.spawn(move || {

@@ -41,6 +41,8 @@ async fn the_most_specific_route_wins() {
         "GET /users/{name}",
         "POST /users/me",
         "/users/{id}/{*rest}",
+        "/users/{*all}",
+        "/users/v{number}",
         "/x",
         "GET /x",
         "HEAD /x",
@@ -54,6 +56,8 @@ async fn the_most_specific_route_wins() {
             ("DELETE /users/me", "/users/{id}"),
             ("POST /users/7?x=1", "/users/{id}"),
             ("GET /users/7/a/b", "/users/{id}/{*rest}"),
+            ("DELETE /users/v2", "/users/v{number}"),
+            ("CONNECT /x", "GET /x"),
             ("HEAD /x", "HEAD /x"),
             ("GET http://example.com/x", "GET /x"),
             ("BREW /x", "/x"),
@@ -120,13 +124,12 @@ fn a_bad_or_clashing_pattern_names_its_cause() {
         ("/u/<id>", "`{name}`"),
         ("/u/{id:[0-9]+}", "regular expression"),
         ("/a?b=c", "not a query"),
-        ("/café", "percent-encode"),
         ("/a/{id", "invalid route"),
         ("/{*rest}/a", "invalid route"),
         (&"/{a}".repeat(26), "at most 25 parameters"),
         (&"/a".repeat(513), "longer than 1024"),
         ("get /users/{name}", "`GET /users/{name}` clashes with `GET /users/{id}`"),
-        ("POST /users/{*rest}", "clashes with `GET /users/{id}`"),
+        ("GET /%75sers/{id}", "clashes with `GET /users/{id}`"),
     ];
     for (pattern, cause) in causes {
         let error = base.clone().try_route(pattern, quota("1/s")).expect_err(pattern);

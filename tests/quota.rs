@@ -26,14 +26,30 @@ fn spellings_of_one_quota_agree() {
                 "100 requests / 1 min",
                 "100\u{a0}/\tMIN",
                 "100 req every 60 seconds",
+                "100-M",
+                "100-min",
+                "100 qpm",
+                "100 calls per minute",
             ],
         ),
         (Quota::new(5, secs(900)), &["5/15m", "5 per 15 minutes", "5 in 15 min", "5/0.25h"]),
-        (Quota::per_second(10), &["10 / S", "10/sec", "10rps", "10/1000ms", "10/s;"]),
-        (Quota::per_day(1_000), &["1_000/day", "1000/24h", "1K/d"]),
+        (Quota::per_second(10), &["10 / S", "10/sec", "10rps", "10/1000ms", "10/s;", "10-S"]),
+        (
+            Quota::per_day(1_000),
+            &["1_000/day", "1000/24h", "1K/d", "1000-D", "1000-24H", "1k tokens/day"],
+        ),
         (Quota::new(3, secs(5_400)), &["3/1h30m", "3/1h 30m", "3/90min"]),
         (Quota::new(0, secs(604_800)), &["0/week"]),
-        (both, &["10/s; 1000/day", "1000/day,10/s", "10/s AND 1000/day", "10/s\r\n1000/day"]),
+        (
+            both,
+            &[
+                "10/s; 1000/day",
+                "1000/day,10/s",
+                "10/s AND 1000/day",
+                "10/s\r\n1000/day",
+                "10/second|1000/day",
+            ],
+        ),
         (Quota::per_day(9).resolution(secs(60)), &["9/day @ 1m", "9/1d@minute"]),
         (
             Quota::in_flight(4),
@@ -110,6 +126,26 @@ fn what_is_ambiguous_or_wrong_names_its_cause() {
         let error = text.parse::<Quota>().expect_err(text);
         assert_eq!(error.kind(), ErrorKind::Config);
         assert!(error.to_string().contains(cause), "{text:?}: {error}");
+    }
+}
+
+#[test]
+fn each_hint_works_when_it_is_followed() {
+    let meanings = [
+        ("6,1", "6/min"),
+        ("throttle:60,10", "60/10m"),
+        ("1,500", "1500/day"),
+        ("1,000", "1000/day"),
+        ("1,000/day", "1000/day"),
+        ("10/M", "10/min"),
+        ("10/PT1M", "10/min"),
+        ("1M/day", "1000000/day"),
+        ("1M TPD", "1000000/day"),
+    ];
+    for (text, meant) in meanings {
+        let error = text.parse::<Quota>().unwrap_err().to_string();
+        let mut offered = error.split('`').skip(1).step_by(2);
+        assert!(offered.any(|hint| hint.parse() == Ok(support::quota(meant))), "{error}");
     }
 }
 

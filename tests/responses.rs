@@ -220,3 +220,25 @@ async fn the_policy_is_right_for_any_number_of_limiters_and_follows_a_new_quota(
         assert_eq!(policy().await, r#""default";q=9;w=1"#);
     }
 }
+
+#[tokio::test]
+async fn a_refused_head_has_no_body_on_plain_hyper_over_http2() {
+    use hyper_util::rt::{TokioExecutor, TokioIo};
+
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut client = support::http2_client(listener.local_addr().unwrap()).await;
+    let inner = tower::service_fn(|request: http::Request<hyper::body::Incoming>| {
+        support::answer(request.map(|_| Default::default()))
+    });
+    let layer = SlidingWindowLayer::new(quota("0/min"), key::Global);
+    let service = hyper_util::service::TowerToHyperService::new(tower::Layer::layer(&layer, inner));
+    let stream = TokioIo::new(listener.accept().await.unwrap().0);
+    let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+    tokio::spawn(server.serve_connection(stream, service));
+
+    let mut ask =
+        async |line| support::collect(client.send_request(request(line)).await.unwrap()).await;
+    let (get, head) = (ask("GET http://localhost/").await, ask("HEAD http://localhost/").await);
+    assert_eq!((head.status().as_u16(), head.body().as_str()), (429, ""));
+    assert_eq!(header(&head, "content-length"), get.body().len().to_string());
+}

@@ -1,10 +1,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use http::{HeaderMap, response};
+use http::{HeaderMap, request, response};
 
 use super::policy::Policy;
-use super::respond::{headers, report};
+use super::respond::{caching, headers, outcome, report};
 use super::{Headers, Meter};
 use crate::limiter::{Boxed, Group, Part};
 use crate::{Charge, Error};
@@ -16,19 +16,29 @@ pub(super) struct Admission {
     /// Only where `style` does not say all, because threads contend for its reference count.
     policy: Option<Arc<Policy>>,
     style: Headers,
+    allows_guessing: bool,
     group: Group<'static>,
     meter: Option<Meter>,
 }
 
 impl Admission {
     #[inline(always)]
-    pub(super) fn new(policy: &Arc<Policy>, group: &mut Group, meter: Option<Meter>) -> Box<Self> {
+    pub(super) fn new(
+        policy: &Arc<Policy>,
+        request: &request::Parts,
+        group: &mut Group,
+        meter: Option<Meter>,
+    ) -> Box<Self> {
         let (style, policy) = match policy.members() {
             [only] if !policy.refunds => (only.headers, None),
             _ => (Headers::None, Some(policy.clone())),
         };
+        let allows_guessing = caching::allows_guessing(request);
         // With the box made first, the charge is copied straight into it.
-        Box::write(Box::new_uninit(), Self { policy, style, group: group.take(), meter })
+        Box::write(
+            Box::new_uninit(),
+            Self { policy, style, allows_guessing, group: group.take(), meter },
+        )
     }
 
     #[inline]
@@ -40,14 +50,19 @@ impl Admission {
     /// flight are held until the body ends, whatever the response.
     pub(super) fn refund(
         &mut self,
-        response: &response::Parts,
+        response: &mut response::Parts,
     ) -> Option<Boxed<Result<(), Error>>> {
         let members = self.policy.as_ref()?.members();
+        // A refused or failed call must not pass for a success.
+        let true_status = outcome::true_status(response);
+        let status = std::mem::replace(&mut response.status, true_status);
         let is_earned = |part: &Part| {
             let refund_if = members[part.origin].refund_if.as_ref();
             refund_if.is_some_and(|refund| !part.quota().is_in_flight() && refund(response))
         };
-        self.group.refund_now(is_earned)
+        let refunds = self.group.refund_now(is_earned);
+        response.status = status;
+        refunds
     }
 
     pub(super) fn count_refunds(&mut self, result: Result<(), Error>) {
@@ -56,6 +71,9 @@ impl Admission {
 
     #[inline]
     pub(super) fn write_headers(&self, response: &mut HeaderMap) {
+        if caching::may_be_shared(response, self.allows_guessing) {
+            return;
+        }
         let style = |origin: usize| {
             self.policy.as_ref().map_or(self.style, |it| it.members()[origin].headers)
         };

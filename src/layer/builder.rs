@@ -1,5 +1,5 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -7,8 +7,8 @@ use http::{Response, request, response};
 use tower_layer::Layer;
 
 use super::member::Member;
-use super::policy::Policy;
-use super::rules::routes::Pattern;
+use super::recipe::{Current, Piece, Setting};
+use super::routes::Pattern;
 use super::{Headers, SlidingWindow};
 use crate::error::or_panic;
 use crate::{Decision, Error, KeyExtractor, Limiter, Quota, Store};
@@ -28,11 +28,16 @@ use crate::{Decision, Error, KeyExtractor, Limiter, Quota, Store};
 ///
 /// Clones, and all the services that they make, share their budgets. A refused request never
 /// reaches the inner service. An admitted one carries its [`Decision`] and [`Key`](crate::Key) in
-/// its extensions. gRPC calls are refused with `RESOURCE_EXHAUSTED`.
+/// its extensions. gRPC and Connect calls are refused with `RESOURCE_EXHAUSTED`.
 #[derive(Clone)]
 #[must_use]
-pub struct SlidingWindowLayer {
-    policy: Arc<Policy>,
+pub struct SlidingWindowLayer(Arc<Recipe>);
+
+#[derive(Clone)]
+struct Recipe {
+    pieces: Vec<Piece>,
+    /// Made on first use, so that each setting need not index the routes anew.
+    policy: OnceLock<Current>,
 }
 
 /// What a layer or a route enforces. Pass a [`Quota`] or a [`Limiter`]; both convert to this.
@@ -74,8 +79,7 @@ impl SlidingWindowLayer {
     /// [`set_quota`](Limiter::set_quota).
     pub fn new(limit: impl Into<Limit>, extractor: impl KeyExtractor) -> Self {
         let limiter = limit.into().limiter_or(Limiter::new);
-        let members = vec![Member::new(limiter, Arc::new(extractor))];
-        Self::of(members)
+        Self::of(vec![Piece::Code(Box::new(Member::new(limiter, Arc::new(extractor))))])
     }
 
     /// Limits only the [routes](Self::route) that it is given, and passes the rest.
@@ -90,9 +94,8 @@ impl SlidingWindowLayer {
     /// ```
     #[track_caller]
     pub fn for_routes(name: &str, store: impl Store, extractor: impl KeyExtractor) -> Self {
-        // This limiter is never asked. It lends its name and its store to the routes.
-        let parent = Limiter::with_store(name, Quota::per_second(0), store);
-        Self::new(parent, extractor).with(|member| member.routes_only = true)
+        let parent = or_panic(Limiter::parent(name, Arc::new(store)));
+        Self::new(parent, extractor).with(move |member| member.routes_only = true)
     }
 
     /// Joins two layers into one, which charges a request to all of their limits or to none.
@@ -115,17 +118,23 @@ impl SlidingWindowLayer {
     ///     .and(SlidingWindowLayer::new(overall, key::Global));
     /// ```
     pub fn and(self, other: Self) -> Self {
-        let mut members = self.into_members();
-        members.extend(other.into_members());
-        Self::of(members)
+        let mut pieces = self.into_pieces();
+        pieces.extend(other.into_pieces());
+        Self::of(pieces)
     }
 
     /// Gives the requests that match `pattern` their own limit, in place of the layer's quota and
     /// [`quota_fn`](Self::quota_fn).
     ///
     /// A pattern is an optional method and a path in axum's syntax: `POST /login`, `/users/{id}`,
-    /// `GET /files/{*path}`, `/package.Service/{method}`. `GET` covers `HEAD`, and the most
-    /// specific pattern wins. Inside axum's `nest`, paths are relative, like the router's own.
+    /// `GET /files/{*path}`, `/package.Service/{method}`. `GET` covers `HEAD` and WebSockets,
+    /// and the most specific pattern wins. Inside axum's `nest`, paths are relative, like the
+    /// router's own.
+    ///
+    /// Other spellings of a path count too: `/%6Cogin`, `//login`, `/./login` and `/login/`. Where
+    /// the path as sent and the cleaned one have different limits, both apply. Such a request is put
+    /// to [`skip_if`](Self::skip_if), [`cost_fn`](Self::cost_fn) and [`quota_fn`](Self::quota_fn)
+    /// once for each reading of its path, and the strictest answers hold.
     ///
     /// A [`Quota`] gets a budget of its own in the layer's store. A [`Limiter`] can be shared
     /// between routes, and changed while it runs.
@@ -142,21 +151,27 @@ impl SlidingWindowLayer {
     ///
     /// # Errors
     ///
-    /// If the pattern is malformed or clashes with an earlier one, or this comes after
-    /// [`and`](Self::and).
+    /// If the pattern is malformed or repeats an earlier one, or the layer is
+    /// [joined](Self::and) or made from rules.
     pub fn try_route(self, pattern: &str, limit: impl Into<Limit>) -> Result<Self, Error> {
         let pattern = Pattern::parse(pattern)?;
-        let mut members = self.into_members();
-        let [member] = &mut members[..] else {
+        let mut pieces = self.into_pieces();
+        let [Piece::Code(member)] = &mut pieces[..] else {
             return Err(Error::config(format!(
-                "the route `{}` could belong to any of the joined layers; add it before `and`",
+                "the route `{}` could belong to any of the joined limits; add it before `and`, or \
+                 to the rules",
                 pattern.as_str(),
             )));
         };
+        let mut earlier = member.routes.iter().map(|(earlier, _)| earlier);
+        if let Some(twin) = earlier.find(|earlier| earlier.identity() == pattern.identity()) {
+            let (pattern, twin) = (pattern.as_str(), twin.as_str());
+            return Err(Error::config(format!("the route `{pattern}` clashes with `{twin}`")));
+        }
         let limiter =
             limit.into().limiter_or(|quota| member.limiter.child(pattern.as_str(), quota));
-        member.routes.add(pattern, limiter)?;
-        Ok(Self::of(members))
+        member.routes.push((Arc::new(pattern), Some(limiter)));
+        Ok(Self::of(pieces))
     }
 
     /// Picks each request's quota, as for a paid plan. `None` means the layer's own.
@@ -167,13 +182,13 @@ impl SlidingWindowLayer {
         quota: impl Fn(&request::Parts) -> Option<Quota> + Send + Sync + 'static,
     ) -> Self {
         let quota = Arc::new(quota);
-        self.with(|member| member.quota_fn = Some(quota.clone()))
+        self.with(move |member| member.quota_fn = Some(quota.clone()))
     }
 
     /// Picks each request's cost, in place of 1.
     pub fn cost_fn(self, cost: impl Fn(&request::Parts) -> u64 + Send + Sync + 'static) -> Self {
         let cost = Arc::new(cost);
-        self.with(|member| {
+        self.with(move |member| {
             member.cost_fn = Some(cost.clone());
             member.is_metered = false;
         })
@@ -185,7 +200,7 @@ impl SlidingWindowLayer {
         self,
         estimate: impl Fn(&request::Parts) -> u64 + Send + Sync + 'static,
     ) -> Self {
-        self.cost_fn(estimate).with(|member| member.is_metered = true)
+        self.cost_fn(estimate).with(move |member| member.is_metered = true)
     }
 
     /// Holds a request whose turn comes within `max_wait`, counting those ahead of it. Any other is
@@ -212,7 +227,7 @@ impl SlidingWindowLayer {
     ///     .layer(Client::builder(TokioExecutor::new()).build_http::<Body>());
     /// ```
     pub fn max_wait(self, max_wait: Duration) -> Self {
-        self.with(|member| member.max_wait = max_wait.min(Quota::MAX_WINDOW))
+        self.with(move |member| member.max_wait = max_wait.min(Quota::MAX_WINDOW))
     }
 
     /// Passes the requests for which `skip` holds, with no key, store call or headers.
@@ -220,7 +235,7 @@ impl SlidingWindowLayer {
     /// Each call adds a reason to skip.
     pub fn skip_if(self, skip: impl Fn(&request::Parts) -> bool + Send + Sync + 'static) -> Self {
         let skip = Arc::new(skip);
-        self.with(|member| member.skip_if = Some(either(member.skip_if.take(), skip.clone())))
+        self.with(move |member| member.skip_if = Some(either(member.skip_if.take(), skip.clone())))
     }
 
     /// Takes back a request's charge if `refund` holds for its response.
@@ -229,8 +244,9 @@ impl SlidingWindowLayer {
     /// or whose service fails with an error, stays charged. Each call adds a reason to refund.
     /// A slot in flight is held until the body ends in any case.
     ///
-    /// A failed gRPC call has status 200 too. There, test for the absence of a `grpc-status` header,
-    /// which tonic sets when a handler returns an error. Trailers come too late for this hook.
+    /// A failed gRPC call has status 200, so the hook is shown the HTTP status that matches its
+    /// `grpc-status` header, such as 401 for `UNAUTHENTICATED`. Trailers come too late for that. An
+    /// inner layer's refusal is never shown as a success either.
     ///
     /// ```
     /// use tower_sliding_window::{MemoryStore, Quota, SlidingWindowLayer, key};
@@ -245,17 +261,19 @@ impl SlidingWindowLayer {
         refund: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
     ) -> Self {
         let refund = Arc::new(refund);
-        self.with(|member| member.refund_if = Some(either(member.refund_if.take(), refund.clone())))
+        self.with(move |member| {
+            member.refund_if = Some(either(member.refund_if.take(), refund.clone()))
+        })
     }
 
     /// Picks the style of rate limit headers, in place of [`Headers::Draft11`].
     pub fn headers(self, style: Headers) -> Self {
-        self.with(|member| member.headers = style)
+        self.with(move |member| member.headers = style)
     }
 
     /// Decides, records and reports as usual, but refuses nothing and sends no headers.
     pub fn dry_run(self, dry_run: bool) -> Self {
-        self.with(|member| member.dry_run = dry_run)
+        self.with(move |member| member.dry_run = dry_run)
     }
 
     /// Calls `hook` with the request, the limiter's name and the decision, for every decision.
@@ -276,15 +294,16 @@ impl SlidingWindowLayer {
         hook: impl Fn(&request::Parts, &str, &Decision) + Send + Sync + 'static,
     ) -> Self {
         let hook = Arc::new(hook);
-        self.with(|member| member.on_decision = Some(hook.clone()))
+        self.with(move |member| member.on_decision = Some(hook.clone()))
     }
 
     /// Changes or replaces each response that the layer gives in place of the inner service's.
     ///
     /// The response's extensions hold the [`Decision`] of a 429, or else the [`Error`]. The status
-    /// is whatever the hook returns; `Retry-After` and the rate limit headers are added afterwards.
-    /// gRPC calls do not pass through the hook, because their clients expect a fixed form. Of
-    /// joined layers, the one whose limit decided has its hook called.
+    /// is whatever the hook returns; `Retry-After`, `Cache-Control: no-store` and the rate limit
+    /// headers are added afterwards. gRPC and Connect calls do not pass through the hook, because
+    /// their clients expect a fixed form. Of joined layers, the one whose limit decided has its hook
+    /// called.
     ///
     /// ```
     /// use http::header::{CONTENT_TYPE, HeaderValue};
@@ -303,21 +322,29 @@ impl SlidingWindowLayer {
         let hook =
             move |request: &request::Parts, response| hook(request, response).map(Into::into);
         let hook = Arc::new(hook);
-        self.with(|member| member.on_refusal = Some(hook.clone()))
+        self.with(move |member| member.on_refusal = Some(hook.clone()))
     }
 
-    fn with(self, change: impl FnMut(&mut Member)) -> Self {
-        let mut members = self.into_members();
-        members.iter_mut().for_each(change);
-        Self::of(members)
+    fn with(self, setting: impl Fn(&mut Member) + Send + Sync + 'static) -> Self {
+        let (mut pieces, setting): (_, Setting) = (self.into_pieces(), Arc::new(setting));
+        pieces.iter_mut().for_each(|piece| piece.set(&setting));
+        Self::of(pieces)
     }
 
-    fn of(members: Vec<Member>) -> Self {
-        Self { policy: Arc::new(Policy::new(members)) }
+    pub(super) fn of(pieces: Vec<Piece>) -> Self {
+        Self(Arc::new(Recipe { pieces, policy: OnceLock::new() }))
     }
 
-    fn into_members(self) -> Vec<Member> {
-        Arc::unwrap_or_clone(self.policy).into_members()
+    pub(super) fn pieces(&self) -> &[Piece] {
+        &self.0.pieces
+    }
+
+    fn into_pieces(self) -> Vec<Piece> {
+        Arc::unwrap_or_clone(self.0).pieces
+    }
+
+    fn policy(&self) -> &Current {
+        self.0.policy.get_or_init(|| Current::new(self.pieces()))
     }
 }
 
@@ -331,14 +358,14 @@ impl<S> Layer<S> for SlidingWindowLayer {
     type Service = SlidingWindow<S>;
 
     fn layer(&self, inner: S) -> SlidingWindow<S> {
-        SlidingWindow { inner, policy: self.policy.clone() }
+        SlidingWindow { inner, policy: self.policy().clone() }
     }
 }
 
 impl fmt::Debug for SlidingWindowLayer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SlidingWindowLayer")
-            .field("limits", &self.policy.members())
+            .field("limits", &self.policy().load().members())
             .finish_non_exhaustive()
     }
 }

@@ -3,8 +3,9 @@ use crate::{Decision, Limiter};
 
 /// Each limit's decision on a request, by its limiter's name.
 ///
-/// [Joined layers](crate::SlidingWindowLayer::and) put this in the extensions of each request that
-/// they pass, and of each 429. It has the limits that applied, dry runs included.
+/// [Joined layers](crate::SlidingWindowLayer::and) and layers made from rules put this in the
+/// extensions of each request that they pass, and of each 429. It has the limits that applied, dry
+/// runs included.
 ///
 /// ```
 /// use axum::Extension;

@@ -5,12 +5,13 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http::{Request, Response, request};
+use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::ResponseBody;
 use super::admission::Admission;
 use super::policy::{Policy, Verdict};
+use super::{ResponseBody, upload};
 use crate::Error;
 use crate::limiter::{Boxed, Deciding, Group};
 
@@ -61,11 +62,14 @@ impl Drop for Undelivered {
 /// A response that waits for its refund, so that the client's next request finds the room.
 type Refunding<ResBody> = (Response<ResBody>, Box<Admission>);
 
-impl<S: Service<Request<B>>, B> Waiting<S, B> {
+impl<S: Service<Request<B>>, B: Body + Send + 'static> Waiting<S, B> {
     fn proceed<ResBody>(self, group: &mut Group) -> State<S, B, S::Future, ResBody> {
         let Self { mut inner, policy, mut head, body, .. } = self;
         match policy.judge(&mut head, group) {
-            Verdict::Refuse(response) => State::Refused { response: Some(response) },
+            Verdict::Refuse(mut response) => {
+                upload::discard(&head, body, &mut response);
+                State::Refused { response: Some(response) }
+            }
             Verdict::Pass(admission) => {
                 State::Called { future: inner.call(Request::from_parts(head, body)), admission }
             }
@@ -91,6 +95,7 @@ impl<S: Service<Request<B>>, B, ResBody> ResponseFuture<S, B, ResBody> {
 impl<S, B, ResBody> Future for ResponseFuture<S, B, ResBody>
 where
     S: Service<Request<B>, Response = Response<ResBody>>,
+    B: Body + Send + 'static,
 {
     type Output = Result<Response<ResponseBody<ResBody>>, S::Error>;
 
@@ -126,8 +131,8 @@ where
                     if !admission.may_refund() {
                         return Poll::Ready(Ok(finish(response?, admission)));
                     }
-                    let (head, body) = response?.into_parts();
-                    let refunds = admission.refund(&head);
+                    let (mut head, body) = response?.into_parts();
+                    let refunds = admission.refund(&mut head);
                     let response = Response::from_parts(head, body);
                     let Some(refunds) = refunds else {
                         return Poll::Ready(Ok(finish(response, admission)));

@@ -8,23 +8,27 @@ use bytes::Bytes;
 use http::{Response, request, response};
 
 use super::Headers;
-use super::rules::routes::Routes;
+use super::routes::Pattern;
+use super::selector::{Choice, Failure};
 use crate::limiter::Group;
 use crate::telemetry::Throttle;
 use crate::{Decision, Error, ErrorKind, KeyExtractor, Limiter, Quota};
 
-type RequestHook<T> = Option<Arc<dyn Fn(&request::Parts) -> T + Send + Sync>>;
-type ResponseHook = Option<Arc<dyn Fn(&response::Parts) -> bool + Send + Sync>>;
+pub(super) type Hook<In, Out> = Option<Arc<dyn Fn(&In) -> Out + Send + Sync>>;
+type RequestHook<Out> = Hook<request::Parts, Out>;
 type DecisionHook = Option<Arc<dyn Fn(&request::Parts, &str, &Decision) + Send + Sync>>;
-type RefusalHook =
+pub(super) type RefusalHook =
     Option<Arc<dyn Fn(&request::Parts, Response<Bytes>) -> Response<Bytes> + Send + Sync>>;
 
 #[derive(Clone)]
 pub(super) struct Member {
     pub(super) limiter: Limiter,
     pub(super) extractor: Arc<dyn KeyExtractor>,
-    pub(super) routes: Routes,
+    /// Each with the limiter that it has in place of the member's, if any.
+    pub(super) routes: Vec<(Arc<Pattern>, Option<Limiter>)>,
     pub(super) routes_only: bool,
+    /// Whether each reading of a path has a key of its own. Otherwise the first one's serves for all.
+    pub(super) keys_by_route: bool,
     pub(super) headers: Headers,
     pub(super) dry_run: bool,
     pub(super) max_wait: Duration,
@@ -33,7 +37,7 @@ pub(super) struct Member {
     /// Whether `cost_fn` gives an estimate.
     pub(super) is_metered: bool,
     pub(super) skip_if: RequestHook<bool>,
-    pub(super) refund_if: ResponseHook,
+    pub(super) refund_if: Hook<response::Parts, bool>,
     pub(super) on_decision: DecisionHook,
     pub(super) on_refusal: RefusalHook,
     error_lines: Arc<Throttle>,
@@ -45,8 +49,9 @@ impl Member {
         Self {
             limiter,
             extractor,
-            routes: Routes::default(),
+            routes: Vec::new(),
             routes_only: false,
+            keys_by_route: false,
             headers: Headers::default(),
             dry_run: false,
             max_wait: Duration::ZERO,
@@ -62,25 +67,32 @@ impl Member {
         }
     }
 
-    /// Adds what a request asks of this limit, if anything. `place` is this member's in its policy.
+    /// Whether it has a hook that could treat two spellings of a path differently.
+    pub(super) fn has_hooks(&self) -> bool {
+        self.skip_if.is_some() || self.quota_fn.is_some() || self.cost_fn.is_some()
+    }
+
+    /// Adds what a request asks of this limit, or of the chosen route's, if anything. `is_further` is
+    /// whether this member may have asked for the request already; then no log is charged twice.
     #[inline(always)]
     pub(super) fn ask<'a>(
         &'a self,
-        place: usize,
+        (place, route): Choice<'a>,
         request: &request::Parts,
         group: &mut Group<'a>,
+        is_further: bool,
     ) -> Result<(), Error> {
-        if self.skip_if.as_ref().is_some_and(|skip| skip(request)) {
+        if self.skips(request) {
             return Ok(());
         }
-        let (limiter, quota_fn) = match self.routes.find(request) {
-            Some(limiter) => (limiter, None),
-            None if self.routes_only => return Ok(()),
-            None => (&self.limiter, self.quota_fn.as_ref()),
+        let earlier = if is_further && !self.keys_by_route { group.parts() } else { &[] };
+        let key = match earlier.iter().find(|part| part.origin == place) {
+            Some(part) => part.key,
+            None => self.extractor.extract(request)?,
         };
-        let part = group.add(limiter, self.extractor.extract(request)?);
+        let part = group.add(route.unwrap_or(&self.limiter), key);
         (part.origin, part.is_dry_run) = (place, self.dry_run);
-        if let Some(quota) = quota_fn.and_then(|quota| quota(request)) {
+        if let Some(quota) = self.quota(route, request) {
             part.set_quota(quota);
         }
         if let Some(cost) = &self.cost_fn {
@@ -89,7 +101,36 @@ impl Member {
         if !self.dry_run {
             part.max_wait = self.max_wait;
         }
+        if is_further {
+            group.merge_last_if_repeated();
+        }
         Ok(())
+    }
+
+    /// The quota and the cost that the hooks give a request, unless they skip it.
+    pub(super) fn terms(
+        &self,
+        route: Option<&Limiter>,
+        request: &request::Parts,
+    ) -> Option<(Option<Quota>, Option<u64>)> {
+        let cost = || self.cost_fn.as_ref().map(|cost| cost(request));
+        (!self.skips(request)).then(|| (self.quota(route, request), cost()))
+    }
+
+    #[inline(always)]
+    fn quota(&self, route: Option<&Limiter>, request: &request::Parts) -> Option<Quota> {
+        self.quota_fn.as_ref().filter(|_| route.is_none()).and_then(|quota| quota(request))
+    }
+
+    #[inline(always)]
+    fn skips(&self, request: &request::Parts) -> bool {
+        self.skip_if.as_ref().is_some_and(|skip| skip(request))
+    }
+
+    #[cold]
+    pub(super) fn without_key(&self, place: usize, error: Error) -> Result<(), Failure> {
+        self.log_error(self.limiter.name(), &error);
+        if self.dry_run { Ok(()) } else { Err((place, error)) }
     }
 
     /// The style of the headers that this limit sends.
@@ -129,13 +170,6 @@ impl Member {
             }
             _ if self.error_lines.is_due() => tracing::error!(limiter, "cannot decide: {error}"),
             _ => {}
-        }
-    }
-
-    #[inline]
-    pub(super) fn customize(&self, request: &request::Parts, response: &mut Response<Bytes>) {
-        if let Some(on_refusal) = &self.on_refusal {
-            *response = on_refusal(request, std::mem::take(response));
         }
     }
 }

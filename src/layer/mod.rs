@@ -7,9 +7,16 @@ pub mod key;
 mod member;
 mod meter;
 mod policy;
+mod recipe;
+#[cfg(feature = "serde")]
+mod reload;
 mod respond;
+mod routes;
+#[cfg(feature = "serde")]
 mod rules;
+mod selector;
 mod service;
+mod upload;
 
 pub use body::ResponseBody;
 pub use builder::{Limit, SlidingWindowLayer};
@@ -17,4 +24,6 @@ pub use decisions::Decisions;
 pub use future::ResponseFuture;
 pub use meter::Meter;
 pub use respond::headers::Headers;
+#[cfg(feature = "serde")]
+pub use rules::{Plan, Rules};
 pub use service::SlidingWindow;

@@ -1,27 +1,33 @@
 //! What a layer does with each request, apart from the futures that carry it there.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Extensions, Response, request};
+use http::header::{CACHE_CONTROL, CONTENT_LENGTH, RETRY_AFTER};
+use http::{Extensions, HeaderMap, Method, Response, StatusCode, request};
 
 use super::admission::Admission;
-use super::member::Member;
+use super::member::{Member, RefusalHook};
 use super::respond::headers::{self, Headers};
-use super::respond::{grpc, problem, report};
+use super::respond::{caching, outcome, problem, report, rpc};
+use super::selector::Selector;
 use super::{Decisions, Meter};
 use crate::limiter::Group;
 use crate::{Decision, Error};
 
-#[derive(Clone)]
 pub(super) struct Policy {
     /// There is at least one.
     members: Vec<Member>,
+    selector: Option<Selector>,
+    /// Whether handlers get [`Decisions`].
+    is_joined: bool,
     // Whether any member does each of these, so that a request need not look.
     pub(super) holds_requests: bool,
     is_metered: bool,
     pub(super) refunds: bool,
     sends_headers: bool,
+    speaks_openai: bool,
 }
 
 pub(super) enum Verdict {
@@ -30,12 +36,15 @@ pub(super) enum Verdict {
 }
 
 impl Policy {
-    pub(super) fn new(members: Vec<Member>) -> Self {
+    pub(super) fn new(members: Vec<Member>, is_joined: bool) -> Self {
         Self {
+            selector: Selector::new(&members),
+            is_joined,
             holds_requests: members.iter().any(|member| !member.max_wait.is_zero()),
             is_metered: members.iter().any(|member| member.is_metered),
             refunds: members.iter().any(|member| member.refund_if.is_some()),
             sends_headers: members.iter().any(|member| member.style() != Headers::None),
+            speaks_openai: members.iter().any(|member| member.style() == Headers::OpenAi),
             members,
         }
     }
@@ -45,31 +54,23 @@ impl Policy {
         &self.members
     }
 
-    pub(super) fn into_members(self) -> Vec<Member> {
-        self.members
-    }
-
-    #[inline]
-    fn is_joined(&self) -> bool {
-        self.members.len() > 1
-    }
-
     /// Adds each limit that applies to `group`. Returns the refusal of a request without a key.
     #[inline]
     pub(super) fn gather<'a>(
         &'a self,
-        request: &request::Parts,
+        request: &mut request::Parts,
         group: &mut Group<'a>,
     ) -> Option<Verdict> {
-        for (place, member) in self.members.iter().enumerate() {
-            if let Err(error) = member.ask(place, request, group) {
-                member.log_error(member.limiter.name(), &error);
-                if !member.dry_run {
-                    return Some(self.fail(request, member, error));
-                }
-            }
-        }
-        None
+        let gathered = match &self.selector {
+            Some(selector) => selector.gather(&self.members, request, group),
+            None => (self.members.iter().enumerate()).try_for_each(|(place, member)| {
+                member
+                    .ask((place, None), request, group, false)
+                    .or_else(|error| member.without_key(place, error))
+            }),
+        };
+        let (place, error) = gathered.err()?;
+        Some(self.fail(request, &self.members[place], error))
     }
 
     /// Acts on a group that has been decided. If the response will need it, it is taken.
@@ -103,14 +104,14 @@ impl Policy {
             }
             None => show_dry_run(extensions, group),
         }
-        if self.is_joined() {
+        if self.is_joined {
             extensions.get_or_insert_default::<Decisions>().add(group);
         }
         // Stacked layers share one, so that a handler reports to all of them.
         let meter = self.is_metered.then(|| extensions.get_or_insert_default::<Meter>().clone());
         let is_needed = self.sends_headers || self.refunds || self.is_metered;
         let is_needed = is_needed && !group.parts().is_empty() || group.has_open_parts();
-        Verdict::Pass(is_needed.then(|| Admission::new(self, group, meter)))
+        Verdict::Pass(is_needed.then(|| Admission::new(self, request, group, meter)))
     }
 
     fn refuse(
@@ -121,23 +122,18 @@ impl Policy {
         decision: Decision,
     ) -> Verdict {
         let mut reports = report::of(group, |origin| self.members[origin].headers);
-        let call = grpc::Call::of(request);
-        let mut response = match &call {
-            Some(call) => call.over_limit(&decision),
-            None => problem::over_limit(&decision, &reports),
+        let (mut response, hook) = match rpc::Call::of(request) {
+            Some(call) => (call.over_limit(&decision), &None),
+            None => (problem::over_limit(&decision, &reports), &member.on_refusal),
         };
         response.extensions_mut().insert(decision);
-        if self.is_joined() {
+        if self.is_joined {
             response.extensions_mut().get_or_insert_default::<Decisions>().add(group);
         }
-        if call.is_none() {
-            member.customize(request, &mut response);
-        }
-        let is_openai = self.speaks_openai();
-        match decision.retry_after() {
-            Some(wait) => headers::write_retry_after(wait, is_openai, response.headers_mut()),
-            None if is_openai => headers::forbid_retry(response.headers_mut()),
-            None => {}
+        let meaning = (StatusCode::TOO_MANY_REQUESTS, decision.retry_after());
+        self.finish(&mut response, meaning, request, hook);
+        if self.speaks_openai && decision.never_fits() {
+            headers::forbid_retry(response.headers_mut());
         }
         headers::write(&mut reports, response.headers_mut());
         Verdict::Refuse(response)
@@ -145,23 +141,42 @@ impl Policy {
 
     #[cold]
     fn fail(&self, request: &request::Parts, member: &Member, error: Error) -> Verdict {
-        let call = grpc::Call::of(request);
-        let mut response = match &call {
-            Some(call) => call.failed(&error),
-            None => problem::failed(&error),
+        let (mut response, hook) = match rpc::Call::of(request) {
+            Some(call) => (call.failed(&error), &None),
+            None => (problem::failed(&error), &member.on_refusal),
         };
-        response.extensions_mut().insert(error.clone());
-        if call.is_none() {
-            member.customize(request, &mut response);
-        }
-        if let Some(wait) = error.retry_after() {
-            headers::write_retry_after(wait, self.speaks_openai(), response.headers_mut());
-        }
+        let meaning = (problem::explain(&error).0, error.retry_after());
+        response.extensions_mut().insert(error);
+        self.finish(&mut response, meaning, request, hook);
         Verdict::Refuse(response)
     }
 
-    fn speaks_openai(&self) -> bool {
-        self.members.iter().any(|member| member.style() == Headers::OpenAi)
+    /// What each of the layer's own answers goes through. Fields that the hook sets stay.
+    #[inline(always)]
+    fn finish(
+        &self,
+        response: &mut Response<Bytes>,
+        (status, wait): (StatusCode, Option<Duration>),
+        request: &request::Parts,
+        hook: &RefusalHook,
+    ) {
+        if let Some(hook) = hook {
+            *response = hook(request, std::mem::take(response));
+        }
+        outcome::mark_refusal(response, status);
+        let is_unset = |name, fields: &HeaderMap| hook.is_none() || !fields.contains_key(name);
+        let fields = response.headers_mut();
+        if is_unset(&CACHE_CONTROL, fields) {
+            caching::forbid_storing(fields);
+        }
+        if let Some(wait) = wait.filter(|_| is_unset(&RETRY_AFTER, fields)) {
+            headers::write_retry_after(wait, self.speaks_openai, fields);
+        }
+        // hyper leaves this to the service on HTTP/2.
+        if request.method == Method::HEAD {
+            let length = std::mem::take(response.body_mut()).len();
+            let _ = response.headers_mut().try_insert(CONTENT_LENGTH, length.into());
+        }
     }
 }
 

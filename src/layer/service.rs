@@ -1,13 +1,14 @@
 use std::fmt;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use http::{Request, Response};
+use http_body::Body;
 use tower_service::Service;
 
-use super::ResponseBody;
 use super::future::{ResponseFuture, Waiting};
-use super::policy::{Policy, Verdict};
+use super::policy::Verdict;
+use super::recipe::Current;
+use super::{ResponseBody, upload};
 use crate::limiter::Group;
 
 /// The service that a [`SlidingWindowLayer`](super::SlidingWindowLayer) makes.
@@ -16,12 +17,13 @@ use crate::limiter::Group;
 #[derive(Clone)]
 pub struct SlidingWindow<S> {
     pub(super) inner: S,
-    pub(super) policy: Arc<Policy>,
+    pub(super) policy: Current,
 }
 
 impl<S, B, ResBody> Service<Request<B>> for SlidingWindow<S>
 where
     S: Service<Request<B>, Response = Response<ResBody>> + Clone,
+    B: Body + Send + 'static,
 {
     type Response = Response<ResponseBody<ResBody>>;
     type Error = S::Error;
@@ -34,19 +36,20 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut head, body) = request.into_parts();
+        let policy = self.policy.load();
         let mut group = Group::new();
-        let verdict = match self.policy.gather(&head, &mut group) {
+        let verdict = match policy.gather(&mut head, &mut group) {
             Some(refusal) => refusal,
-            None => match group.decide(self.policy.holds_requests) {
-                None => self.policy.judge(&mut head, &mut group),
+            None => match group.decide(policy.holds_requests) {
+                None => policy.judge(&mut head, &mut group),
                 Some(decided) => {
                     let mut inner = take_readied(&mut self.inner);
                     // A request that is held must not keep what `poll_ready` reserved from others.
-                    let is_ready = !self.policy.holds_requests;
+                    let is_ready = !policy.holds_requests;
                     if !is_ready {
                         drop(take_readied(&mut inner));
                     }
-                    let policy = self.policy.clone();
+                    let policy = policy.clone();
                     let waiting = Waiting { inner, is_ready, policy, head, body };
                     return ResponseFuture::deciding(decided, waiting);
                 }
@@ -56,7 +59,8 @@ where
             Verdict::Pass(admission) => {
                 ResponseFuture::called(self.inner.call(Request::from_parts(head, body)), admission)
             }
-            Verdict::Refuse(response) => {
+            Verdict::Refuse(mut response) => {
+                upload::discard(&head, body, &mut response);
                 // Gives back what `poll_ready` reserved, such as a concurrency permit.
                 drop(take_readied(&mut self.inner));
                 ResponseFuture::refused(response)
@@ -75,7 +79,7 @@ impl<S: fmt::Debug> fmt::Debug for SlidingWindow<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SlidingWindow")
             .field("inner", &self.inner)
-            .field("limits", &self.policy.members())
+            .field("limits", &self.policy.load().members())
             .finish_non_exhaustive()
     }
 }

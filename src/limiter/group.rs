@@ -1,6 +1,7 @@
 //! The inside of a [`Charge`](super::Charge): a request's limits, from asking to settling.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use super::Limiter;
 use super::part::{Hold, Part};
@@ -44,6 +45,32 @@ impl<'a> Group<'a> {
         &self.parts
     }
 
+    /// If the last part repeats what its layer has asked before, keeps one ask: the higher cost,
+    /// under both quotas.
+    pub(crate) fn merge_last_if_repeated(&mut self) {
+        let Some((last, earlier)) = self.parts.split_last_mut() else { return };
+        let is_same = |part: &&mut Part| {
+            part.origin == last.origin
+                && Arc::ptr_eq(&part.limiter.0, &last.limiter.0)
+                && part.log() == last.log()
+        };
+        let Some(first) = earlier.iter_mut().find(is_same) else { return };
+        if first.quota() != last.quota() {
+            // With too many windows between them, the two stay apart and the group reports it.
+            let Ok(both) = first.quota().checked_and(*last.quota()) else { return };
+            first.set_quota(both);
+        }
+        first.cost = first.cost.max(last.cost);
+        self.parts.drop_last();
+    }
+
+    #[inline]
+    pub(crate) fn sort_by_origin(&mut self) {
+        if !self.parts.is_sorted_by_key(|part| part.origin) {
+            self.parts.sort_by_key(|part| part.origin);
+        }
+    }
+
     /// Gives each part its answer, and counts that in the metrics. It returns a future if that takes
     /// time. `may_wait` is whether any part has a `max_wait`.
     #[inline]
@@ -54,7 +81,7 @@ impl<'a> Group<'a> {
             return None;
         };
         Some(Box::pin(async move {
-            let group = later.await;
+            let mut group = later.await;
             group.observe();
             group
         }))
@@ -62,15 +89,17 @@ impl<'a> Group<'a> {
 
     /// A limit that had room for a request that another stopped has admitted nothing.
     #[inline]
-    fn observe(&self) {
-        for part in self.parts.iter().filter(|_| cfg!(feature = "metrics")) {
+    fn observe(&mut self) {
+        let has_passed = cfg!(feature = "metrics") && self.may_pass();
+        for part in self.parts.iter_mut().filter(|_| cfg!(feature = "metrics")) {
             let counters = &part.limiter.0.counters;
             match &part.answer {
-                Some(Ok(decision)) if decision.is_allowed() && !self.may_pass() => {}
+                Some(Ok(decision)) if decision.is_allowed() && !has_passed => {}
                 Some(Ok(decision)) => counters.decision(decision, part.is_dry_run),
                 Some(Err(error)) => counters.error(error.kind()),
                 None => {}
             }
+            part.count_charge();
         }
     }
 

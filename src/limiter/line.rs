@@ -156,6 +156,10 @@ impl Line {
 }
 
 impl Place {
+    pub(super) fn is_called(&self) -> bool {
+        !self.call.is_empty()
+    }
+
     /// Waits to be called, and returns whether there seems to be room. Call it once for each turn.
     pub(super) async fn called(&mut self) -> bool {
         (&mut self.call).await.unwrap_or(false)

@@ -97,17 +97,25 @@ impl Limiter {
         quota: Quota,
         store: impl Store,
     ) -> Result<Self, Error> {
-        let name = name.as_ref().trim();
+        let name = Self::valid_name(name.as_ref())?;
+        Ok(Self::from_parts(name, quota, Arc::new(store), Arc::default()).announced())
+    }
+
+    pub(crate) fn valid_name(name: &str) -> Result<&str, Error> {
+        let name = name.trim();
         if name.is_empty() || name.len() > MAX_NAME {
             return Err(Error::config("a limiter's name must be 1 to 128 characters long"));
         }
         if !name.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-            return Err(Error::config(format!("the limiter name {name:?} is not printable ASCII")));
+            return Err(Error::config(format!(
+                "the limiter name {name:?} is not printable ASCII, which headers need; write one \
+                 such as \"login\""
+            )));
         }
-        Ok(Self::from_parts(name, quota, Arc::new(store)))
+        Ok(name)
     }
 
-    fn from_parts(name: &str, quota: Quota, store: Arc<dyn Store>) -> Self {
+    fn from_parts(name: &str, quota: Quota, store: Arc<dyn Store>, lines: Arc<Lines>) -> Self {
         Self(Arc::new(Shared {
             name: Name::new(name),
             first_quota: quota,
@@ -116,14 +124,38 @@ impl Limiter {
             store,
             counters: Counters::new(name),
             lost_refunds: LostRefunds::default(),
-            lines: Arc::default(),
+            lines,
             refusals: Refusals::default(),
         }))
     }
 
+    fn announced(self) -> Self {
+        self.0.counters.announce();
+        self
+    }
+
+    /// A limiter that is never asked, and so has no metrics. It lends its name and its store.
+    pub(crate) fn parent(name: &str, store: Arc<dyn Store>) -> Result<Self, Error> {
+        Ok(Self::from_parts(Self::valid_name(name)?, Quota::per_second(0), store, Arc::default()))
+    }
+
     /// A separate budget in the same store, named after this one.
     pub(crate) fn child(&self, suffix: &str, quota: Quota) -> Self {
-        Self::from_parts(&format!("{} {suffix}", self.name()), quota, self.0.store.clone())
+        self.neighbor(&format!("{} {suffix}", self.name()), quota)
+    }
+
+    /// Another limiter in the same store. `name` is valid.
+    pub(crate) fn neighbor(&self, name: &str, quota: Quota) -> Self {
+        Self::from_parts(name, quota, self.0.store.clone(), Arc::default()).announced()
+    }
+
+    /// The same budget under `quota`, for later requests only. Those that wait keep their places.
+    #[cfg(feature = "serde")]
+    pub(crate) fn successor(&self, quota: Quota) -> Self {
+        if self.quota() == quota {
+            return self.clone();
+        }
+        Self::from_parts(self.name(), quota, self.0.store.clone(), self.0.lines.clone())
     }
 
     /// The limiter's name.
@@ -160,7 +192,12 @@ impl Limiter {
     pub async fn check_n(&self, key: impl Into<Key>, cost: u64) -> Result<Decision, Error> {
         let observe = |answer: Result<(Decision, Receipt), Error>| {
             match &answer {
-                Ok((decision, _)) => self.0.counters.decision(decision, false),
+                Ok((decision, _)) => {
+                    self.0.counters.decision(decision, false);
+                    if decision.is_allowed() {
+                        self.0.counters.charged(cost);
+                    }
+                }
                 Err(error) => self.0.counters.error(error.kind()),
             }
             answer.map(|(decision, _)| decision)
@@ -227,7 +264,11 @@ impl Limiter {
         let store = self.extended("hold bans")?;
         let logs = self.logs_of(key.into()).filter(|_| !length.is_zero());
         let bans = all_done(logs.map(|log| store.ban(log, length.min(Quota::MAX_WINDOW))));
-        bans.await.inspect_err(|error| self.0.counters.error(error.kind()))
+        bans.await.inspect_err(|error| self.0.counters.error(error.kind()))?;
+        if !length.is_zero() {
+            self.0.counters.ban();
+        }
+        Ok(())
     }
 
     #[inline]
@@ -253,7 +294,7 @@ impl Limiter {
     }
 
     #[inline]
-    fn can_enforce(&self, quota: &Quota) -> Result<(), Error> {
+    pub(crate) fn can_enforce(&self, quota: &Quota) -> Result<(), Error> {
         if quota.is_in_flight() {
             self.extended("hold slots in flight")?;
         } else if quota.ban > 0 {

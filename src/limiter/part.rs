@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::Limiter;
 use crate::quota::Nanos;
 use crate::store::{Check, LogId, Receipt, Reply, Tally};
+use crate::telemetry::Correction;
 use crate::{Decision, Error, Key, Quota};
 
 #[derive(Debug)]
@@ -34,6 +35,8 @@ pub(crate) struct Part<'a> {
     /// Set if other parts of the group are about the same log.
     pub(super) shared: Option<SharedLog>,
     pub(super) hold: Hold,
+    /// Whether the metrics have its charge. One that is taken back before the decision never shows.
+    is_counted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,6 +82,7 @@ impl<'a> Part<'a> {
             was_awaited: false,
             shared: None,
             hold: Hold::Nothing,
+            is_counted: false,
         }
     }
 
@@ -100,6 +104,7 @@ impl<'a> Part<'a> {
             ban_put_off: self.ban_put_off,
             was_awaited: self.was_awaited,
             shared: self.shared,
+            is_counted: self.is_counted,
         }
     }
 
@@ -215,29 +220,51 @@ impl<'a> Part<'a> {
         })
     }
 
+    /// Puts its charge in the metrics, if there is one.
+    #[inline]
+    pub(super) fn count_charge(&mut self) {
+        self.is_counted = matches!(self.hold, Hold::Charged(_));
+        match (self.is_counted, self.quota().is_in_flight()) {
+            (true, true) => self.limiter.0.counters.slots_changed(self.cost as f64),
+            (true, false) => self.limiter.0.counters.charged(self.cost),
+            (false, _) => {}
+        }
+    }
+
+    fn count(&self, correction: Correction, units: u64) {
+        match (self.is_counted, self.quota().is_in_flight()) {
+            (true, true) => self.limiter.0.counters.slots_changed(-(units as f64)),
+            (true, false) => self.limiter.0.counters.corrected(correction, units),
+            (false, _) => {}
+        }
+    }
+
     /// Starts to take the whole charge back, if there is one.
     pub(super) fn refund(&mut self) -> Reply<()> {
         let Hold::Charged(receipt) = self.hold else { return Reply::Ready(Ok(())) };
         self.hold = Hold::Refunded;
+        self.count(Correction::Refunded, self.cost);
         self.limiter.give_back(self.log(), receipt, self.cost)
     }
 
     /// Starts to correct the charge to `cost`, if there is one.
     pub(super) fn settle(&mut self, cost: u64) -> Reply<()> {
         let Hold::Charged(receipt) = self.hold else { return Reply::Ready(Ok(())) };
-        if cost == 0 {
-            return self.refund();
-        }
-        self.hold = Hold::Nothing;
+        self.hold = if cost == 0 { Hold::Refunded } else { Hold::Nothing };
         let (limiter, log) = (&self.limiter, self.log());
         match limiter.extended("settle estimates") {
             _ if cost == self.cost => Reply::Ready(Ok(())),
-            Err(error) => Reply::Ready(Err(error)),
-            Ok(_) if cost < self.cost => limiter.give_back(log, receipt, self.cost - cost),
-            Ok(store) => {
+            Ok(store) if cost > self.cost => {
                 // Any more than this refuses the same requests for the same time.
                 let cost = (cost - self.cost).min(Quota::MAX_LIMIT + 1);
+                self.count(Correction::SettledUp, cost);
                 limiter.follow_up(log.key, store.record(Check { log, quota: self.quota(), cost }))
+            }
+            // Any store can take a whole charge back.
+            Err(error) if cost > 0 => Reply::Ready(Err(error)),
+            _ => {
+                self.count(Correction::SettledDown, self.cost - cost);
+                limiter.give_back(log, receipt, self.cost - cost)
             }
         }
     }

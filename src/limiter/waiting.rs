@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::line::{Ahead, Place, Room};
 use super::part::{Hold, Part};
 use super::{Deciding, Group, Limiter};
+use crate::telemetry::Waiting;
 use crate::{Decision, Error, ErrorKind, Key};
 
 /// The `max_wait` of [`Limiter::acquire`]. A layer's is always less.
@@ -117,8 +118,9 @@ impl Group<'_> {
             if let Some(asking) = asking {
                 group = asking.await;
             }
+            let mut waiting = None;
             while let Some((at, place)) = group.find_place(arrival).await {
-                group.wait_for_part(at, place, arrival).await;
+                group.wait_for_part((at, place), arrival, &mut waiting).await;
             }
             group.start_bans(arrival.elapsed()).await;
             group
@@ -174,10 +176,19 @@ impl Group<'_> {
         }
     }
 
-    /// Asks each time that it is called, until this limit has room or there is no hope.
-    async fn wait_for_part(&mut self, at: usize, mut place: Place, arrival: Instant) {
+    /// Asks each time that it is called, until this limit has room or there is no hope. The metrics
+    /// count the request as `waiting` for the first limit that holds it.
+    async fn wait_for_part(
+        &mut self,
+        (at, mut place): (usize, Place),
+        arrival: Instant,
+        waiting: &mut Option<Waiting>,
+    ) {
         let (max_wait, mut retry) = (self.parts[at].max_wait, None);
         loop {
+            if self.parts[at].answer.is_some() || !place.is_called() {
+                waiting.get_or_insert_with(|| self.parts[at].limiter.0.counters.start_waiting());
+            }
             let turn = async {
                 if let (false, Some((due, changed))) = (place.called().await, retry.take()) {
                     let _changed_or_due = timeout_at(due, changed).await;

@@ -41,9 +41,11 @@ impl Log {
     /// Adds the key's ban to the `decision` of its windows, which may start one.
     #[inline]
     pub(crate) fn apply_ban(&mut self, quota: &Quota, decision: Decision, now: Nanos) -> Decision {
-        if quota.ban > 0 && decision.retry_after().is_some() && self.banned_until() <= now {
+        let starts =
+            quota.ban > 0 && decision.retry_after().is_some() && self.banned_until() <= now;
+        if starts {
             self.ban(now + quota.ban);
         }
-        decision.with_ban(self.ban_left(now))
+        decision.with_ban(self.ban_left(now)).starting_ban(starts)
     }
 }

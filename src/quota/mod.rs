@@ -31,9 +31,10 @@ use crate::Error;
 /// # Text
 ///
 /// A window is a count, then `/` or `per`, then a length such as `s`, `minute`, `15m` or `1h 30m`.
-/// Windows are separated by `,`, `;` or `and`. `@` gives a window's [resolution](Self::resolution),
-/// as in `1000000/day @ 1m`. `5/15m, ban 1h` has a [ban](Self::ban), and `4 in flight` is
-/// [`Quota::in_flight`]. Case and spacing are free. The `serde` feature uses the same text.
+/// `10 rps` and `10-M` are windows too. Windows are separated by `,`, `;`, `|` or `and`. `@` gives a
+/// window's [resolution](Self::resolution), as in `1000000/day @ 1m`. `5/15m, ban 1h` has a
+/// [ban](Self::ban), and `4 in flight` is [`Quota::in_flight`]. Case and spacing are free. The `serde`
+/// feature uses the same text.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Quota {
     /// Shortest first, and no two of one length.

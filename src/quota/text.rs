@@ -13,6 +13,16 @@ const SHAPE: &str = "expected a count and a window, such as `100/min`";
 const OUT_OF_RANGE: &str = "the window is out of range";
 const NEEDS_UNIT: &str = "the window needs a unit of `ms`, `s`, `min`, `h`, `day` or `week` and \
                           nothing after it, as in `100/min` or `5/15m`";
+const RATES: [(&str, &str); 8] = [
+    ("rps", "/s"),
+    ("qps", "/s"),
+    ("rpm", "/min"),
+    ("qpm", "/min"),
+    ("tpm", "/min"),
+    ("rph", "/h"),
+    ("rpd", "/day"),
+    ("tpd", "/day"),
+];
 const SECOND: Nanos = 1_000_000_000;
 
 type Flaw = &'static str;
@@ -24,21 +34,47 @@ impl FromStr for Quota {
         if text.len() > MAX_TEXT {
             return Err(Error::config("invalid quota: the text is longer than 512 bytes"));
         }
-        parse(text).map_err(|flaw| Error::config(format!("invalid quota {text:?}: {flaw}")))
+        parse(text).map_err(|flaw| {
+            let flaw = laravel_hint(text).unwrap_or(flaw.into());
+            Error::config(format!("invalid quota {text:?}: {flaw}"))
+        })
     }
+}
+
+/// Laravel's `6,1` is six in one minute. It is not taken as that, because `1,500` looks the same.
+fn laravel_hint(text: &str) -> Option<String> {
+    let (count, minutes) = text.trim().trim_start_matches("throttle:").split_once(',')?;
+    let (count, minutes) = (count.trim().parse::<u64>().ok()?, minutes.trim());
+    let meant = format!("{count}/{}min", minutes.parse::<u64>().ok()?);
+    parse(&meant).ok()?;
+    Some(format!(
+        "for a count and a number of minutes, write `{meant}`; for one number, write it with no \
+         comma and add a window, as in `{count}{minutes}/day`"
+    ))
 }
 
 fn parse(text: &str) -> Result<Quota, Flaw> {
     let digit_comma_digit = |three: &[u8]| matches!(three, [b'0'..=b'9', b',', b'0'..=b'9']);
     if text.as_bytes().windows(3).any(digit_comma_digit) {
         return Err("a comma between digits could mark thousands, decimals or a second window; \
-                    write `1000` or `1_000`");
+                    write `1000/day` or `1_000/day`");
     }
-    if text.split(|c: char| !c.is_alphabetic()).any(|word| word == "M") {
-        return Err("`M` could mean minute or month; write `min` or `30d`");
+    // In Go's `limiter`, `10-M` is ten a minute, and there are no months.
+    let text = text.replace("-M", "-m");
+    if let Some(after) = after_capital_m(&text) {
+        return Err(
+            if ["/", "per", "req", "tok", "rp", "qp", "tp"]
+                .iter()
+                .any(|word| after.trim_start().to_lowercase().starts_with(word))
+            {
+                "write a count in full or in thousands, as in `1_000_000/day` or `1000k/day`"
+            } else {
+                "`M` could mean minute or month; write the window as in `10/min` or `10/30d`"
+            },
+        );
     }
-    let text = text.trim().trim_matches(['"', '\'']).replace('\n', ";").to_lowercase();
-    let text = text.replace("rps", "/s").replace("rpm", "/min");
+    let text = text.trim().trim_matches(['"', '\'']).replace(['\n', '|'], ";").to_lowercase();
+    let text = RATES.iter().fold(text, |text, (rate, window)| text.replace(rate, window));
     let text = text.split_whitespace().collect::<Vec<_>>().join(" ").replace(" and ", ";");
     let text = text.replace(" then ", ";").replace(" ban ", ";ban ");
     let parts = text.split([',', ';']).map(str::trim).filter(|part| !part.is_empty());
@@ -51,6 +87,15 @@ fn parse(text: &str) -> Result<Quota, Flaw> {
         [ban] => quota.checked_ban(parse_ban(ban)?),
         _ => Err("a quota has at most one ban"),
     }
+}
+
+/// What follows the first `M` that is a word by itself.
+fn after_capital_m(text: &str) -> Option<&str> {
+    let halves = text.match_indices('M').map(|(at, _)| (&text[..at], &text[at + 1..]));
+    let mut alone = halves.filter(|(before, after)| {
+        !before.ends_with(char::is_alphabetic) && !after.starts_with(char::is_alphabetic)
+    });
+    alone.next().map(|(_, after)| after)
 }
 
 fn parse_ban(text: &str) -> Result<Duration, Flaw> {
@@ -68,7 +113,7 @@ fn parse_window(text: &str) -> Result<Quota, Flaw> {
             _ => Err("a quota in flight has a count and nothing more, as in `4 in flight`"),
         };
     }
-    let (count, rest) = ["/", "per", " every ", " in ", " a ", " an "]
+    let (count, rest) = ["/", "per", " every ", " in ", " a ", " an ", "-"]
         .into_iter()
         .find_map(|separator| text.split_once(separator))
         .ok_or(SHAPE)?;
@@ -88,11 +133,16 @@ fn parse_count(text: &str) -> Result<u64, Flaw> {
     if digits.is_empty() || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
         return Err("the count must be a whole number, 0 or more, such as `1000` or `1_000`");
     }
-    let scale = match noun {
-        "" | "r" | "req" | "reqs" | "request" | "requests" => 1,
-        "k" => 1_000,
-        _ => return Err("the count may be followed only by `k` or `requests`"),
-    };
+    let (scale, noun) = noun.strip_prefix('k').map_or((1, noun), |noun| (1_000, noun.trim_start()));
+    const NOUNS: [&str; 8] = ["", "r", "req", "request", "call", "time", "attempt", "token"];
+    if !NOUNS
+        .iter()
+        .any(|known| noun == *known || !known.is_empty() && noun.strip_suffix('s') == Some(known))
+    {
+        return Err(
+            "the count may be followed only by `k` or a word such as `requests`, as in `10k/day`",
+        );
+    }
     // Digits fail to parse only by overflow, which the range check then names.
     Ok(digits.parse().unwrap_or(u64::MAX).saturating_mul(scale))
 }

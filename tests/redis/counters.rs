@@ -1,4 +1,4 @@
-//! Local decisions, shed calls, lost refunds and lost logs are all counted.
+//! Local decisions, shed calls, bans, lost refunds and lost logs are all counted.
 
 use futures_util::future::join_all;
 use metrics_util::debugging::{DebugValue, DebuggingRecorder};
@@ -8,14 +8,17 @@ use crate::relay::Relay;
 use crate::servers::{Server, default_store, limiter, strict};
 use crate::support::millis;
 
-/// Each counter that has moved since the last look, other than decisions, by its name and labels.
+/// Each counter that has moved since the last look, other than decisions and units, by its name
+/// and labels.
 fn moved(recorder: &DebuggingRecorder) -> Vec<(String, u64)> {
     let counters = recorder.snapshotter().snapshot().into_vec().into_iter();
     let moved = counters.filter_map(|(key, _, _, value)| {
         let labels = key.key().labels().map(|label| format!(" {}", label.value()));
         let name = key.key().name().replace("sliding_window_", "") + &labels.collect::<String>();
         match value {
-            DebugValue::Counter(count @ 1..) if !name.starts_with("decisions") => {
+            DebugValue::Counter(count @ 1..)
+                if !name.starts_with("decisions") && !name.starts_with("units") =>
+            {
                 Some((name, count))
             }
             _ => None,
@@ -48,4 +51,16 @@ async fn each_kind_of_trouble_has_its_counter() {
         let shed = answers.iter().filter(|it| it.as_ref().map_or(true, |it| it.is_local())).count();
         assert_eq!(moved(&recorder), [("store_errors_total test busy".into(), shed as u64)]);
     }
+}
+
+#[tokio::test]
+async fn a_ban_counts_once_however_many_callers_and_replicas_meet_it() {
+    let recorder = DebuggingRecorder::new();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let server = Server::start("").await;
+    let replicas = [(); 3].map(|()| limiter("5/hour, ban 1h", strict(&server.url())));
+    for key in 0..2 {
+        join_all((0..900).map(|call| replicas[call % 3].check(key))).await;
+    }
+    assert_eq!(moved(&recorder), [("bans_total test".into(), 2)]);
 }

@@ -19,6 +19,8 @@ mod outages;
 mod overload;
 mod refunds;
 mod relay;
+#[cfg(feature = "serde")]
+mod rules;
 mod sentinel;
 mod servers;
 mod settling;

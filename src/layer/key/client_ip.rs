@@ -1,6 +1,5 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use http::HeaderName;
 use http::request::Parts;
@@ -8,6 +7,7 @@ use ipnet::{IpNet, Ipv4Net};
 
 use super::header::header_name;
 use super::proxy_header::{self, MAX_HOPS};
+use super::proxy_watch::ProxyWatch;
 use super::{KeyExtractor, peer};
 use crate::error::or_panic;
 use crate::{Error, ErrorKind, Key};
@@ -44,10 +44,12 @@ pub struct ClientIp {
     header: HeaderName,
     header_is_chosen: bool,
     ipv6_prefix: u8,
-    warned: Arc<AtomicBool>,
+    watch: Arc<ProxyWatch>,
 }
 
 impl ClientIp {
+    pub(crate) const MAX_HOPS: usize = MAX_HOPS;
+
     /// Keys on the socket's peer, and believes no header.
     pub fn new() -> Self {
         Self {
@@ -57,7 +59,7 @@ impl ClientIp {
             header: HeaderName::from_static("x-forwarded-for"),
             header_is_chosen: false,
             ipv6_prefix: Key::DEFAULT_IPV6_PREFIX,
-            warned: Arc::default(),
+            watch: Arc::default(),
         }
     }
 
@@ -80,7 +82,7 @@ impl ClientIp {
     #[must_use]
     #[track_caller]
     pub fn trust_hops(self, hops: usize) -> Self {
-        assert!(hops <= MAX_HOPS, "at most {MAX_HOPS} proxy hops can be trusted, not {hops}");
+        assert!(hops <= Self::MAX_HOPS, "at most {MAX_HOPS} proxy hops can be trusted, not {hops}");
         Self { hops, ..self }
     }
 
@@ -146,35 +148,22 @@ impl ClientIp {
     }
 
     fn walk(&self, request: &Parts) -> Option<IpAddr> {
+        let mut addresses = proxy_header::addresses(&request.headers, &self.header).zip(1..);
         let mut client = None;
-        for (address, hop) in proxy_header::addresses(&request.headers, &self.header).zip(1..) {
+        for (address, hop) in addresses.by_ref() {
             client = Some(address);
             if !self.trusts(address, hop) {
+                self.watch.ended_at(address, || Some(addresses.next()?.0), &self.header);
                 break;
             }
         }
         client
     }
 
-    /// Behind a proxy that no range covers, every client would silently share one budget.
     #[inline(always)]
     fn warn_of_undeclared_proxy(&self, peer: IpAddr, request: &Parts) {
-        if !self.warned.load(Relaxed)
-            && (is_private(peer) || self.header_is_chosen && self.proxies.is_empty())
-            && request.headers.contains_key(&self.header)
-            && !self.warned.swap(true, Relaxed)
-        {
-            self.warn_of_ignored_header();
-        }
-    }
-
-    #[cold]
-    fn warn_of_ignored_header(&self) {
-        tracing::warn!(
-            "ignoring `{}`, because its sender is not a trusted proxy; if it is your proxy, \
-                 all its clients share one budget until `ClientIp::trust_proxies` covers it",
-            self.header,
-        );
+        let expects_proxy = self.header_is_chosen && self.proxies.is_empty();
+        self.watch.untrusted(peer, expects_proxy, (&request.headers, &self.header));
     }
 }
 
@@ -206,14 +195,5 @@ fn canonical(range: IpNet) -> IpNet {
             Ipv4Net::new_assert(address, mapped.prefix_len() - 96).into()
         }
         _ => range,
-    }
-}
-
-fn is_private(address: IpAddr) -> bool {
-    match address {
-        // 100.64.0.0/10 is where several clouds put their load balancers and pods.
-        IpAddr::V4(v4) if matches!(v4.octets(), [100, 64..128, ..]) => true,
-        IpAddr::V4(v4) => v4.is_private() || v4.is_loopback() || v4.is_link_local(),
-        IpAddr::V6(v6) => v6.is_unique_local() || v6.is_loopback() || v6.is_unicast_link_local(),
     }
 }

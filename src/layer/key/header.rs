@@ -3,11 +3,9 @@ use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
 use http::request::Parts;
 
 use super::KeyExtractor;
+use super::value::Source;
 use crate::error::or_panic;
-use crate::{Error, ErrorKind, Key};
-
-/// Room for a large JWT, and a bound on what one request can have hashed.
-const MAX_VALUE: usize = 16 << 10;
+use crate::{Error, Key};
 
 /// The value of a header, such as an API key.
 ///
@@ -29,7 +27,7 @@ const MAX_VALUE: usize = 16 << 10;
 #[derive(Clone, Debug)]
 pub struct Header {
     name: HeaderName,
-    missing: Error,
+    source: Source,
 }
 
 impl Header {
@@ -41,29 +39,14 @@ impl Header {
     #[track_caller]
     pub fn new(name: impl AsRef<str>) -> Self {
         let name = or_panic(header_name(name.as_ref()));
-        let missing = Error::new(ErrorKind::MissingKey, format!("the `{name}` header is missing"));
-        Self { name, missing }
-    }
-
-    fn invalid(&self, flaw: &str) -> Error {
-        Error::new(ErrorKind::InvalidKey, format!("the `{}` header {flaw}", self.name))
+        Self { source: Source::new(name.as_str(), "header"), name }
     }
 }
 
 impl KeyExtractor for Header {
     fn extract(&self, request: &Parts) -> Result<Key, Error> {
-        let mut lines = request.headers.get_all(&self.name).iter().map(|line| line.as_bytes());
-        let line = lines.next().unwrap_or_default();
-        if line.len() > MAX_VALUE {
-            return Err(self.invalid("is longer than 16 KiB"));
-        }
-        let value = line.trim_ascii();
-        if lines.any(|other| other.trim_ascii() != value) {
-            return Err(self.invalid("appears twice, with different values"));
-        }
-        if value.is_empty() {
-            return Err(self.missing.clone());
-        }
+        let lines = request.headers.get_all(&self.name).iter();
+        let value = self.source.only_value(lines.map(|line| line.as_bytes().trim_ascii()))?;
         if self.name == AUTHORIZATION || self.name == PROXY_AUTHORIZATION {
             return Ok(credentials(value));
         }
@@ -82,6 +65,6 @@ fn credentials(value: &[u8]) -> Key {
     usual.as_slice().into()
 }
 
-pub(super) fn header_name(name: &str) -> Result<HeaderName, Error> {
+pub(crate) fn header_name(name: &str) -> Result<HeaderName, Error> {
     name.trim().parse().map_err(|_| Error::config(format!("{name:?} is not a valid header name")))
 }

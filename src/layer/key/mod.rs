@@ -4,6 +4,7 @@
 //! |---|---|
 //! | [`ClientIp`] | client address, also behind proxies |
 //! | [`Header`] | value of a header, such as an API key |
+//! | [`Query`], [`Path`], `Cookie` | value of that parameter or cookie, decoded |
 //! | [`Extension`] | value that earlier middleware put in the request, such as a user id |
 //! | `MatchedRoute` | axum route |
 //! | [`Global`] | (one for everybody) |
@@ -11,42 +12,71 @@
 //! | `(a, b)`, `(a, b, c)` | combination |
 //! | `a.or(b)` | key of `a`, or of `b` where `a` finds none |
 //!
+//! A client can make up whatever it sends, and each new value is a new budget. So key on what has been
+//! checked, and on the address otherwise:
+//!
 //! ```
 //! use tower_sliding_window::{Quota, SlidingWindowLayer, key};
 //!
-//! let caller = key::Header::new("x-api-key").or(key::ClientIp::new());
-//! let layer = SlidingWindowLayer::new(Quota::per_minute(100), caller);
+//! /// Put in the request's extensions by the middleware that checks the API key.
+//! #[derive(Clone)]
+//! struct Account(i64);
+//!
+//! let account = key::from_fn(|request| request.extensions.get().map(|&Account(id)| id));
+//! let layer = SlidingWindowLayer::new(Quota::per_minute(100), account.or(key::ClientIp::new()));
 //! ```
 
 mod client_ip;
+#[cfg(feature = "cookie")]
+mod cookie;
 mod header;
+mod path;
 mod peer;
 mod proxy_header;
+mod proxy_watch;
+mod query;
+mod value;
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use http::request::Parts;
 
 pub use self::client_ip::ClientIp;
+#[cfg(feature = "cookie")]
+pub use self::cookie::Cookie;
 pub use self::header::Header;
+#[cfg(feature = "serde")]
+pub(super) use self::header::header_name;
+pub use self::path::Path;
+pub use self::query::Query;
 use crate::{Error, ErrorKind, Key};
 
 /// Takes a [`Key`] from a request.
 ///
+/// Two spellings of one value must give one key, or each is a budget of its own. The built-in
+/// extractors see to that, so build on them. A `Box` or an `Arc` of an extractor is one too.
+///
 /// ```
+/// use std::collections::HashSet;
 /// use http::request::Parts;
-/// use tower_sliding_window::{Error, ErrorKind, Key, KeyExtractor};
+/// use tower_sliding_window::{Error, ErrorKind, Key, KeyExtractor, key};
 ///
-/// struct Tenant;
+/// /// Invented names get no budget.
+/// struct KnownTenant(key::Path, HashSet<Key>);
 ///
-/// impl KeyExtractor for Tenant {
+/// impl KeyExtractor for KnownTenant {
 ///     fn extract(&self, request: &Parts) -> Result<Key, Error> {
-///         let rest = request.uri.path().strip_prefix("/tenants/");
-///         let tenant = rest.and_then(|rest| rest.split('/').next());
-///         tenant.map(Key::from).ok_or(Error::new(ErrorKind::MissingKey, "the path names no tenant"))
+///         let known = self.1.get(&self.0.extract(request)?);
+///         known.copied().ok_or(Error::new(ErrorKind::InvalidKey, "there is no such tenant"))
 ///     }
 /// }
+///
+/// let tenant = KnownTenant(key::Path::new("/tenants/{tenant}"), ["acme".into()].into());
+/// let (request, ()) = http::Request::get("/tenants/%61cme/users").body(())?.into_parts();
+/// assert_eq!(tenant.extract(&request)?, Key::from("acme"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub trait KeyExtractor: Send + Sync + 'static {
     /// The request's key. An error refuses the request, with the status of its [`ErrorKind`].
@@ -62,6 +92,18 @@ pub trait KeyExtractor: Send + Sync + 'static {
     }
 }
 
+impl<E: KeyExtractor + ?Sized> KeyExtractor for Box<E> {
+    fn extract(&self, request: &Parts) -> Result<Key, Error> {
+        E::extract(self, request)
+    }
+}
+
+impl<E: KeyExtractor + ?Sized> KeyExtractor for Arc<E> {
+    fn extract(&self, request: &Parts) -> Result<Key, Error> {
+        E::extract(self, request)
+    }
+}
+
 /// Repeats [`KeyExtractor::or`] on the built-in extractors, so that it needs no import.
 macro_rules! inherent_or {
     ($($extractor:ident $(<$($parameter:ident),+>)?),+) => {$(
@@ -74,7 +116,9 @@ macro_rules! inherent_or {
     )+};
 }
 
-inherent_or!(ClientIp, Header, Extension<T>, FromFn<F>);
+inherent_or!(ClientIp, Header, Query, Path, Extension<T>, FromFn<F>);
+#[cfg(feature = "cookie")]
+inherent_or!(Cookie);
 
 /// The first extractor's key, or else the second's. Made by `.or(..)`.
 ///
@@ -214,7 +258,13 @@ impl KeyExtractor for MatchedRoute {
 /// ```
 /// use tower_sliding_window::{Key, key};
 ///
-/// let first_segment = key::from_fn(|request| request.uri.path().split('/').nth(1).map(Key::from));
+/// /// Put in the request's extensions by the middleware that checks the token.
+/// #[derive(Clone)]
+/// struct Claims {
+///     subject: String,
+/// }
+///
+/// let user = key::from_fn(|request| Some(Key::from(&request.extensions.get::<Claims>()?.subject)));
 /// ```
 pub fn from_fn<F, K>(extract: F) -> FromFn<F>
 where

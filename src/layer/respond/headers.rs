@@ -72,8 +72,10 @@ fn ietf_keys(style: Headers) -> Option<(&'static str, &'static str)> {
 
 fn write_ietf(reports: &mut [Report<'_>], headers: &mut HeaderMap) {
     let mut text = Text::new();
+    // A pass over a response's few names is quicker than hashing this one.
+    let has_policy = headers.keys().any(|name| name == POLICY);
     for report in reports.iter_mut().filter(|report| ietf_keys(report.style).is_some()) {
-        while !headers.is_empty() && is_name_taken(report, headers) {
+        while has_policy && is_name_taken(report, headers) {
             report.copy += report.namesakes;
         }
     }
@@ -175,14 +177,12 @@ fn replace(
     }
 }
 
-/// Leaves a wait that the user's hook has set.
+#[inline]
 pub(crate) fn write_retry_after(wait: Duration, with_millis: bool, headers: &mut HeaderMap) {
-    if !headers.contains_key(RETRY_AFTER) {
-        let wait = wait.as_nanos() as u64;
-        append(headers, RETRY_AFTER, Some(number_header(whole_seconds(wait))));
-        if with_millis && !headers.contains_key(RETRY_AFTER_MS) {
-            append(headers, RETRY_AFTER_MS, Some(number_header(whole_millis(wait))));
-        }
+    let wait = wait.as_nanos() as u64;
+    append(headers, RETRY_AFTER, Some(number_header(whole_seconds(wait))));
+    if with_millis && !headers.contains_key(RETRY_AFTER_MS) {
+        append(headers, RETRY_AFTER_MS, Some(number_header(whole_millis(wait))));
     }
 }
 

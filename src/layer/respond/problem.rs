@@ -85,6 +85,6 @@ fn problem(status: StatusCode, body: Bytes) -> Response<Bytes> {
     const PROBLEM_JSON: HeaderValue = HeaderValue::from_static("application/problem+json");
     let mut response = Response::new(body);
     *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, PROBLEM_JSON);
+    response.headers_mut().append(CONTENT_TYPE, PROBLEM_JSON);
     response
 }

@@ -123,11 +123,11 @@ impl Text {
     }
 
     /// A copy that is never freed, so that a header can use it with no allocation or reference
-    /// count. Equal texts share one, and after a thousand different ones there are no more.
+    /// count. Equal texts share one, and after ten thousand different ones there are no more.
     pub(super) fn intern(&self) -> Option<&'static [u8]> {
         static INTERNED: Mutex<BTreeSet<&[u8]>> = Mutex::new(BTreeSet::new());
         let mut interned = INTERNED.lock().ok()?;
-        if interned.len() < 1_000 && !interned.contains(self.as_bytes()) {
+        if interned.len() < 10_000 && !interned.contains(self.as_bytes()) {
             interned.insert(self.as_bytes().to_vec().leak());
         }
         interned.get(self.as_bytes()).copied()

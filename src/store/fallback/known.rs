@@ -117,9 +117,7 @@ impl Known {
     }
 
     fn apply_ban(&mut self, quota: &Quota, decision: Decision, now: Nanos) -> Verdict {
-        let was_banned = self.log.banned_until() > now;
-        let verdict = Verdict::new(self.log.apply_ban(quota, decision, now), self.log.stamp(now));
-        Verdict { starts_ban: verdict.decision.is_banned() && !was_banned, ..verdict }
+        Verdict::new(self.log.apply_ban(quota, decision, now), self.log.stamp(now))
     }
 
     /// Records an admission, which Redis made at `time` unless this replica did.

@@ -56,13 +56,11 @@ pub(super) struct Verdict {
     pub(super) decision: Decision,
     /// Finds the admission here again.
     pub(super) stamp: Stamp,
-    /// Whether this replica has started a ban that Redis does not know of.
-    pub(super) starts_ban: bool,
 }
 
 impl Verdict {
     pub(super) fn new(decision: Decision, stamp: Stamp) -> Self {
-        Self { decision, stamp, starts_ban: false }
+        Self { decision, stamp }
     }
 }
 

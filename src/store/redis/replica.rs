@@ -105,7 +105,9 @@ impl Replica {
         }
         let answer = |(at, (check, verdict)): (usize, (&LocalCheck, &Verdict))| {
             let (key, entry) = (&call.requests[at].0, answers.get(at).map(Answer::stamp));
-            if let Some(length) = check.quota.ban_length().filter(|_| verdict.starts_ban) {
+            // A ban that this replica has started is one that Redis does not know of.
+            if let Some(length) = check.quota.ban_length().filter(|_| verdict.decision.starts_ban())
+            {
                 drop(self.owe(Call::new(key.clone(), Request::ban(length, self.settings.now()))));
             }
             let Stamp { mut time, mut generation } = entry.unwrap_or_default();
@@ -118,7 +120,9 @@ impl Replica {
                 (time, generation) = (client.leases.take(key.clone(), check.cost, entry), LEASED);
             }
             let local = verdict.stamp;
-            (verdict.decision, Receipt([time, generation, local.time, local.generation]))
+            let decision =
+                verdict.decision.starting_ban(answers.get(at).is_some_and(|it| it.starts_ban));
+            (decision, Receipt([time, generation, local.time, local.generation]))
         };
         Ok(checks.iter().zip(verdicts.iter()).enumerate().map(answer).collect())
     }

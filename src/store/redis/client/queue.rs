@@ -105,6 +105,8 @@ impl Queue {
         let Some(line) = self.lines.get_mut(call) else { return };
         let earlier = line.partition_point(|job| job.arrival < sent_at_arrival);
         self.waiting -= earlier;
+        let mut refusal = refusal.clone();
+        refusal.iter_mut().for_each(|answer| answer.starts_ban = false);
         line.drain(..earlier).for_each(|job| drop(job.answer(refusal.clone())));
     }
 

@@ -22,6 +22,7 @@ pub(crate) struct Answer {
     tallies: [Tally; Quota::MAX_WINDOWS],
     windows: usize,
     ban_micros: u64,
+    pub(crate) starts_ban: bool,
     text: Option<Box<str>>,
 }
 
@@ -89,7 +90,10 @@ pub(crate) fn read_reply<'a>(
             {
                 others = later;
                 match other {
-                    Value::Int(micros) => answer.ban_micros = micros.unsigned_abs(),
+                    Value::Int(micros) => {
+                        (answer.ban_micros, answer.starts_ban) =
+                            (micros.unsigned_abs(), *micros < 0)
+                    }
                     Value::BulkString(text) => {
                         answer.text = Some(String::from_utf8_lossy(text).into())
                     }

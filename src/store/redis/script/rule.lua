@@ -9,7 +9,8 @@ local function hold(...)
   group[#group + 1] = { ... }
 end
 
--- Runs a step of any `kind` up to REFUND. Returns how long a ban has to run, if there is one.
+-- Runs a step of any `kind` up to REFUND. Returns how long a ban has to run, if there is one:
+-- as a negative number if this step has started it.
 -- `value` is a short log or, if there is a `paged_until`, what a long log has after that time.
 -- `args[details..last]` is a refund's receipt, or else a quota: keep, plan, merge_at, the length of
 -- a ban, and each window's limit, length and slot.
@@ -91,10 +92,11 @@ local function apply(key, value, paged_until, kind, cost, details, last)
     numbers[len - 1], numbers[len] = used, time + length - reading
   end
 
-  local write = call
+  local write, ban_sign = call, 1
   if kind == CHECK then
     if not fits and can_fit and args[details + 3] > 0 and banned_until <= now then
       edit(key, value, start, stop, paged_until, now).ban(args[details + 3])
+      ban_sign = -1
     end
     fits = fits and banned_until <= now
     if group then
@@ -145,6 +147,6 @@ local function apply(key, value, paged_until, kind, cost, details, last)
     -- Puts back a TTL that someone has removed. That is rare, so one key a run is enough.
     call('PEXPIRE', key, ttl(now + keep), 'NX')
   end
-  if banned_until > now then return banned_until - reading end
+  if banned_until > now then return ban_sign * (banned_until - reading) end
 end
 

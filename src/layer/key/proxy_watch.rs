@@ -1,0 +1,127 @@
+//! Warns, once, of the set-ups in which all clients silently share one budget.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+use http::{HeaderMap, HeaderName};
+
+/// Any client can send a proxy's header, but when this many in a row do, it is a proxy's.
+const STREAK: u32 = 16;
+/// After this many public peers without the header, the service is known to be reached directly.
+const DIRECT_REQUESTS: u32 = 1_000;
+/// This many different addresses behind one make that one a proxy.
+const HIDDEN_CLIENTS: usize = 4;
+/// A load balancer has few addresses of its own, such as one each for IPv4 and IPv6.
+const BALANCER_ADDRESSES: usize = 4;
+
+#[derive(Default)]
+pub(super) struct ProxyWatch {
+    has_warned: AtomicBool,
+    streak: AtomicU32,
+    direct_requests: AtomicU32,
+    /// Set once the header has been seen to end at real clients, or has been warned of.
+    is_header_judged: AtomicBool,
+    /// Each address that the header has ended at, with those that stood to its left.
+    ends: Mutex<Vec<(IpAddr, Vec<IpAddr>)>>,
+}
+
+impl ProxyWatch {
+    /// Takes note of a peer that is not trusted. `expects_proxy` is whether the settings hint at one.
+    #[inline(always)]
+    pub(super) fn untrusted(
+        &self,
+        peer: IpAddr,
+        expects_proxy: bool,
+        (headers, name): (&HeaderMap, &HeaderName),
+    ) {
+        if self.has_warned.load(Relaxed) {
+            return;
+        }
+        if expects_proxy || is_likely_proxy(peer) {
+            if headers.contains_key(name) {
+                self.warn_of_ignored(name);
+            }
+        } else if self.direct_requests.load(Relaxed) < DIRECT_REQUESTS {
+            self.count_public_peer(headers, name);
+        }
+    }
+
+    #[cold]
+    fn count_public_peer(&self, headers: &HeaderMap, name: &HeaderName) {
+        if !headers.contains_key(name) {
+            self.streak.store(0, Relaxed);
+            self.direct_requests.fetch_add(1, Relaxed);
+        } else if self.streak.fetch_add(1, Relaxed) + 1 >= STREAK {
+            self.warn_of_ignored(name);
+        }
+    }
+
+    #[cold]
+    fn warn_of_ignored(&self, name: &HeaderName) {
+        if !self.has_warned.swap(true, Relaxed) {
+            tracing::warn!(
+                "ignoring `{name}`, because its sender is not a trusted proxy; if it is your proxy, \
+                 all its clients share one budget until `ClientIp::trust_proxies` covers it",
+            );
+        }
+    }
+
+    /// Takes note that the header `name` ended at `client`. `further` reads the entry to its left.
+    #[inline]
+    pub(super) fn ended_at(
+        &self,
+        client: IpAddr,
+        further: impl FnOnce() -> Option<IpAddr>,
+        name: &HeaderName,
+    ) {
+        if !self.is_header_judged.load(Relaxed) {
+            self.judge_header(client, further(), name);
+        }
+    }
+
+    #[cold]
+    fn judge_header(&self, client: IpAddr, further: Option<IpAddr>, name: &HeaderName) {
+        let Some(further) = further else { return self.is_header_judged.store(true, Relaxed) };
+        let Ok(mut ends) = self.ends.try_lock() else { return };
+        let at = ends.iter().position(|(end, _)| *end == client).unwrap_or_else(|| {
+            ends.push((client, Vec::new()));
+            ends.len() - 1
+        });
+        let hidden = &mut ends[at].1;
+        if !hidden.contains(&further) {
+            hidden.push(further);
+        }
+        if hidden.len() >= HIDDEN_CLIENTS && !self.is_header_judged.swap(true, Relaxed) {
+            tracing::warn!(
+                "`{name}` keeps ending at one address, with different ones before it; if that is \
+                 your load balancer, all its clients share one budget until \
+                 `ClientIp::trust_proxies` or `trust_hops` covers it too",
+            );
+        } else if ends.len() > BALANCER_ADDRESSES {
+            self.is_header_judged.store(true, Relaxed);
+        }
+    }
+}
+
+/// It holds clients' addresses, which no `Debug` output shows.
+impl fmt::Debug for ProxyWatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+#[inline]
+fn is_likely_proxy(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(v4) => match v4.octets() {
+            // Where several clouds put their load balancers and pods.
+            [100, 64..128, ..] => true,
+            // Google's load balancers.
+            [35, 191, ..] | [130, 211, 0..4, _] => true,
+            _ => v4.is_private() || v4.is_loopback() || v4.is_link_local(),
+        },
+        IpAddr::V6(v6) => v6.is_unique_local() || v6.is_loopback() || v6.is_unicast_link_local(),
+    }
+}

@@ -1,0 +1,178 @@
+//! Layers whose limits come from [`Rules`], and change while they run.
+//!
+//! A reload builds a whole new policy beside the old one, and swaps a pointer. A request keeps the
+//! policy that it started with.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use arc_swap::ArcSwap;
+use foldhash::HashMap;
+
+use super::member::Member;
+use super::policy::Policy;
+use super::recipe::{Piece, Setting, policy_of};
+use super::rules::Code;
+use crate::{Error, Limiter, Rules, SlidingWindowLayer, Store, key, telemetry};
+
+/// The rules of a layer and of all its clones.
+struct Source {
+    /// Lends its store to the limits.
+    parent: Limiter,
+    loaded: ArcSwap<Loaded>,
+    followers: Mutex<Vec<Weak<Live>>>,
+}
+
+#[derive(Default)]
+struct Loaded {
+    members: Vec<Member>,
+    limiters: HashMap<String, Limiter>,
+    code: Code,
+}
+
+/// Rules as a piece of a layer, with the settings that the program has made since.
+#[derive(Clone)]
+pub(super) struct FromRules {
+    source: Arc<Source>,
+    pub(super) settings: Vec<Setting>,
+}
+
+/// A policy that is made anew when any of its pieces is reloaded.
+pub(super) struct Live {
+    pieces: Vec<Piece>,
+    pub(super) policy: ArcSwap<Policy>,
+}
+
+impl SlidingWindowLayer {
+    /// Enforces `rules`, with their logs in `store`.
+    ///
+    /// The limits act as [joined](Self::and) layers do. A setting that is made on this layer applies to
+    /// each, over what the rules say, and lasts through every [reload](Self::reload). It cannot end a
+    /// limit's dry run.
+    ///
+    /// ```
+    /// use tower_sliding_window::{Headers, MemoryStore, Rules, SlidingWindowLayer};
+    ///
+    /// let text = r#"limit = [{ name = "address", key = "ip", quota = "100/min" }]"#;
+    /// let layer = SlidingWindowLayer::from_rules(&toml::from_str::<Rules>(text)?, MemoryStore::new())?
+    ///     .headers(Headers::XRateLimit);
+    ///
+    /// layer.reload(&toml::from_str(&text.replace("100", "50"))?)?;
+    /// assert_eq!(layer.limiter("address").unwrap().quota().to_string(), "50/min");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If a limit's key is unknown, or the store cannot enforce its quota.
+    pub fn from_rules(rules: &Rules, store: impl Store) -> Result<Self, Error> {
+        let parent = Limiter::parent("rules", Arc::new(store))?;
+        let source = Source { parent, loaded: ArcSwap::default(), followers: Mutex::default() };
+        source.load(rules)?;
+        Ok(Self::of(vec![Piece::Rules(FromRules {
+            source: Arc::new(source),
+            settings: Vec::new(),
+        })]))
+    }
+
+    /// Replaces the rules, for every clone of this layer and every service made from one.
+    ///
+    /// Each request sees the old rules or the new, and none waits. A limit keeps its history by its
+    /// name. Requests that are held or in flight finish under the rules that they began with.
+    ///
+    /// # Errors
+    ///
+    /// As [`Self::from_rules`], and then nothing changes. Also if this layer has no rules, or joins two
+    /// sets of them.
+    pub fn reload(&self, rules: &Rules) -> Result<(), Error> {
+        let mut sources = sources(self.pieces());
+        let reloaded = match (sources.next(), sources.next()) {
+            (Some(source), None) => source.load(rules),
+            (None, _) => Err(Error::config("only a layer made by `from_rules` can reload")),
+            _ => Err(Error::config(
+                "this layer joins two sets of rules; reload each through a clone from before `and`",
+            )),
+        };
+        telemetry::reloads(reloaded.is_ok().into(), reloaded.is_err().into());
+        match &reloaded {
+            Ok(()) => tracing::info!(limits = rules.names().len(), "reloaded the rules"),
+            Err(error) => tracing::warn!("keeping the rules as they were: {error}"),
+        }
+        reloaded
+    }
+
+    /// The limiter of the rules' limit with this name, for [`usage`](Limiter::usage),
+    /// [`reset`](Limiter::reset) and [`ban`](Limiter::ban). It keeps the quota that it has now.
+    pub fn limiter(&self, name: &str) -> Option<Limiter> {
+        sources(self.pieces()).find_map(|it| it.loaded.load().limiters.get(name.trim()).cloned())
+    }
+}
+
+fn sources(pieces: &[Piece]) -> impl Iterator<Item = &Source> {
+    pieces.iter().filter_map(|piece| match piece {
+        Piece::Rules(rules) => Some(&*rules.source),
+        Piece::Code(_) => None,
+    })
+}
+
+/// One policy can follow several sources, so all changes take turns. No request takes this lock.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    lock(&TURN)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Source {
+    fn load(&self, rules: &Rules) -> Result<(), Error> {
+        let _turn = take_turn();
+        let old = self.loaded.load_full();
+        let limiter = |name: &str, quota| match old.limiters.get(name) {
+            Some(limiter) => limiter.successor(quota),
+            None => self.parent.neighbor(name, quota),
+        };
+        let (members, code) = rules.members((&self.parent, &old.code), limiter)?;
+        let limiters = members.iter().map(|it| (it.limiter.name().to_owned(), it.limiter.clone()));
+        self.loaded.store(Arc::new(Loaded { limiters: limiters.collect(), members, code }));
+        for live in lock(&self.followers).iter().filter_map(Weak::upgrade) {
+            live.policy.store(policy_of(&live.pieces));
+        }
+        Ok(())
+    }
+}
+
+impl FromRules {
+    pub(super) fn members(&self) -> Vec<Member> {
+        let loaded = self.source.loaded.load_full();
+        // This one matches no request and refuses none. It keeps a handler's `Meter` there, whichever
+        // limits go.
+        let mut blank = Member::new(self.source.parent.clone(), Arc::new(key::Global));
+        (blank.routes_only, blank.dry_run) = (true, true);
+        blank.is_metered = loaded.code.has_estimates();
+
+        let mut members = [&loaded.members[..], &[blank]].concat();
+        for member in &mut members {
+            let dry_run = member.dry_run;
+            self.settings.iter().for_each(|setting| setting(member));
+            // `.dry_run(false)` must not enforce what the operator is only trying out.
+            member.dry_run |= dry_run;
+        }
+        members
+    }
+}
+
+impl Live {
+    /// `None` if no piece has rules.
+    pub(super) fn follow(pieces: &[Piece]) -> Option<Arc<Self>> {
+        sources(pieces).next()?;
+        let _turn = take_turn();
+        let live = Arc::new(Self { pieces: pieces.to_vec(), policy: policy_of(pieces).into() });
+        for source in sources(pieces) {
+            let mut followers = lock(&source.followers);
+            followers.retain(|follower| follower.strong_count() > 0);
+            followers.push(Arc::downgrade(&live));
+        }
+        Some(live)
+    }
+}

@@ -1,0 +1,186 @@
+//! Picks the limits that apply to a request, by its method and by each reading of its path.
+
+use http::uri::PathAndQuery;
+use http::{Uri, request};
+
+use super::member::Member;
+use super::routes::{Route, Table, other_readings};
+use crate::limiter::Group;
+use crate::{Error, ErrorKind, Limiter};
+
+/// The place of the member that could not ask, and why.
+pub(super) type Failure = (usize, Error);
+
+pub(super) struct Selector {
+    /// The routes of all members, each owned by its member's place.
+    routes: Table<Option<Limiter>>,
+    /// The members that also apply where none of their routes does.
+    everywhere: Vec<usize>,
+    has_hooks: bool,
+}
+
+/// A member's place, and the limiter of its route if that has one of its own.
+pub(super) type Choice<'a> = (usize, Option<&'a Limiter>);
+
+/// One request, on its way through the readings of its path.
+struct Gathering<'a, 'b> {
+    members: &'a [Member],
+    group: &'b mut Group<'a>,
+    /// The dry runs that found no key. Looking again for each reading could be slow.
+    keyless: Vec<usize>,
+}
+
+impl Selector {
+    /// `None` if the path makes no difference to these members.
+    pub(super) fn new(members: &[Member]) -> Option<Self> {
+        let routes = members.iter().enumerate().flat_map(|(owner, member)| {
+            let routes = member.routes.iter().cloned();
+            routes.map(move |(pattern, value)| Route { owner, pattern, value })
+        });
+        let has_hooks = members.iter().any(Member::has_hooks);
+        let has_routes = members.iter().any(|it| it.routes_only || !it.routes.is_empty());
+        (has_hooks || has_routes).then(|| Self {
+            routes: routes.collect(),
+            everywhere: (0..members.len()).filter(|&at| !members[at].routes_only).collect(),
+            has_hooks,
+        })
+    }
+
+    /// Adds each limit that applies to `group`, once.
+    #[inline]
+    pub(super) fn gather<'a>(
+        &'a self,
+        members: &'a [Member],
+        request: &mut request::Parts,
+        group: &mut Group<'a>,
+    ) -> Result<(), Failure> {
+        let mut gathering = Gathering { members, group, keyless: Vec::new() };
+        self.ask_all(&mut gathering, request, false)?;
+        match other_readings(request.uri.path()) {
+            Ok(readings) if readings.is_empty() => {}
+            readings => self.ask_readings(&mut gathering, request, readings)?,
+        }
+        group.sort_by_origin();
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn ask_readings<'a>(
+        &'a self,
+        gathering: &mut Gathering<'a, '_>,
+        request: &mut request::Parts,
+        readings: Result<Vec<String>, Error>,
+    ) -> Result<(), Failure> {
+        let uris = readings.and_then(|paths| {
+            paths.iter().map(|path| with_path(&request.uri, path)).collect::<Result<Vec<_>, _>>()
+        });
+        match uris {
+            Ok(uris) => uris.into_iter().try_for_each(|mut uri| {
+                with_uri(request, &mut uri, |request| self.ask_all(gathering, request, true))
+            }),
+            // A dry run refuses nothing, not even a path that it cannot clean.
+            Err(error) => {
+                let enforced = gathering.members.iter().position(|member| !member.dry_run);
+                enforced.map_or(Ok(()), |place| Err((place, error)))
+            }
+        }
+    }
+
+    /// Asks for the path that `request` now has.
+    #[inline(always)]
+    fn ask_all<'a>(
+        &'a self,
+        gathering: &mut Gathering<'a, '_>,
+        request: &mut request::Parts,
+        is_further: bool,
+    ) -> Result<(), Failure> {
+        let path = request.uri.path();
+        let may_be_trimmed = self.has_hooks && path.len() > 1 && path.ends_with('/');
+        let mut with_hooks = Vec::new();
+        let mut ask = |choice: Choice<'a>, is_further| {
+            if may_be_trimmed && gathering.members[choice.0].has_hooks() {
+                with_hooks.push(choice);
+            }
+            gathering.ask(choice, request, is_further)
+        };
+        let found = self.routes.find(&request.method, path);
+        for &place in &self.everywhere {
+            if !found.iter().any(|route| route.owner == place) {
+                ask((place, None), is_further)?;
+            }
+        }
+        for route in found.iter() {
+            ask((route.owner, route.value.as_ref()), is_further)?;
+        }
+        for route in self.routes.find_nearby(&request.method, path, &found).iter() {
+            ask((route.owner, route.value.as_ref()), true)?;
+        }
+        if with_hooks.is_empty() { Ok(()) } else { gathering.ask_trimmed(&with_hooks, request) }
+    }
+}
+
+impl<'a> Gathering<'a, '_> {
+    #[inline(always)]
+    fn ask(
+        &mut self,
+        choice: Choice<'a>,
+        request: &request::Parts,
+        is_further: bool,
+    ) -> Result<(), Failure> {
+        let (place, member) = (choice.0, &self.members[choice.0]);
+        if self.keyless.contains(&place) {
+            return Ok(());
+        }
+        member.ask(choice, request, self.group, is_further).or_else(|error| {
+            self.keyless.push(place);
+            member.without_key(place, error)
+        })
+    }
+
+    /// The service may trim a last slash, so a hook that singles out `/login` must hold for `/login/`.
+    /// What it says of all other paths must not, or it could never single out `/health/`. A made-up
+    /// path beside the trimmed one tells the two apart.
+    #[inline(never)]
+    fn ask_trimmed(
+        &mut self,
+        choices: &[Choice<'a>],
+        request: &mut request::Parts,
+    ) -> Result<(), Failure> {
+        let path = request.uri.path().trim_end_matches('/');
+        let Ok(mut trimmed) = with_path(&request.uri, path) else { return Ok(()) };
+        for &choice in choices {
+            let terms =
+                |request: &mut request::Parts| self.members[choice.0].terms(choice.1, request);
+            let trimmed_terms = with_uri(request, &mut trimmed, terms);
+            if trimmed_terms != terms(request)
+                && let Ok(mut other) = with_path(&trimmed, &[trimmed.path(), "~"].concat())
+                && trimmed_terms != with_uri(request, &mut other, terms)
+            {
+                with_uri(request, &mut trimmed, |request| self.ask(choice, request, true))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn with_path(uri: &Uri, path: &str) -> Result<Uri, Error> {
+    let target = uri.query().map_or_else(|| path.to_owned(), |query| [path, "?", query].concat());
+    let mut parts = uri.clone().into_parts();
+    let uri = PathAndQuery::try_from(target).ok().and_then(|target| {
+        parts.path_and_query = Some(target);
+        Uri::from_parts(parts).ok()
+    });
+    uri.ok_or(Error::new(ErrorKind::InvalidKey, "the URI is too long once its path is cleaned"))
+}
+
+/// Lets hooks see another URI, and puts the request's own back.
+fn with_uri<T>(
+    request: &mut request::Parts,
+    uri: &mut Uri,
+    look: impl FnOnce(&mut request::Parts) -> T,
+) -> T {
+    std::mem::swap(&mut request.uri, uri);
+    let seen = look(request);
+    std::mem::swap(&mut request.uri, uri);
+    seen
+}

@@ -1,0 +1,68 @@
+//! Rationed log lines, and the metrics of the `metrics` feature.
+
+#[cfg_attr(not(feature = "metrics"), path = "no_meters.rs")]
+mod meters;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+pub(crate) use meters::*;
+
+/// Lets one log line through every ten seconds, so that a flood of requests is not one of lines.
+#[derive(Debug)]
+pub(crate) struct Throttle {
+    start: Instant,
+    next_millis: AtomicU64,
+    unreported: AtomicU64,
+}
+
+impl Throttle {
+    const PAUSE: Duration = Duration::from_secs(10);
+
+    pub(crate) fn is_due(&self) -> bool {
+        let now = self.start.elapsed();
+        let next = self.next_millis.load(Relaxed);
+        let later = (now + Self::PAUSE).as_millis() as u64;
+        now.as_millis() >= next.into()
+            && self.next_millis.compare_exchange(next, later, Relaxed, Relaxed).is_ok()
+    }
+
+    /// Takes note of `events`. When a line is due, returns how many there were since the last.
+    pub(crate) fn count(&self, events: u64) -> Option<u64> {
+        self.unreported.fetch_add(events, Relaxed);
+        self.is_due().then(|| self.unreported.swap(0, Relaxed))
+    }
+}
+
+impl Default for Throttle {
+    fn default() -> Self {
+        Self {
+            start: Instant::now(),
+            next_millis: AtomicU64::new(0),
+            unreported: AtomicU64::new(0),
+        }
+    }
+}
+
+/// Reports the refunds, settlements and bans that could not be applied.
+#[derive(Debug, Default)]
+pub(crate) struct LostRefunds(Throttle);
+
+impl LostRefunds {
+    pub(crate) fn report(&self, cause: impl std::fmt::Display) {
+        refund_lost();
+        if let Some(refunds) = self.0.count(1) {
+            tracing::warn!(refunds, "a refund was lost, or a settlement or a ban: {cause}");
+        }
+    }
+}
+
+/// How a charge has changed.
+#[derive(Clone, Copy)]
+pub(crate) enum Correction {
+    Refunded,
+    SettledDown,
+    SettledUp,
+}

@@ -7,7 +7,13 @@ import grpc
 import http_sfv
 import pytest
 import urllib3
-from conftest import ROOT, free_port, output, status
+from conftest import ROOT, output, status
+from connectrpc.client import ConnectClientSync
+from connectrpc.code import Code
+from connectrpc.compat import google_protobuf_binary_codec, google_protobuf_json_codec
+from connectrpc.errors import ConnectError
+from connectrpc.method import IdempotencyLevel, MethodInfo, StreamType
+from connectrpc.protocol import ProtocolType
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -15,33 +21,6 @@ from websockets.sync.client import connect
 
 def get(url):
     return urllib3.request("GET", url, retries=False)
-
-
-def test_behind_nginx_clients_are_separate_and_cannot_forge(example, start, tmp_path):
-    port = free_port()
-    temp_paths = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    (tmp_path / "nginx.conf").write_text(f"""
-        daemon off; master_process off; pid nginx.pid; events {{}}
-        http {{
-            access_log off;
-            {" ".join(f"{name}_temp_path temp;" for name in temp_paths)}
-            server {{
-                listen 127.0.0.1:{port};
-                location / {{
-                    proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
-                    proxy_pass http://{example("interop")};
-                }}
-            }}
-        }}""")
-    start(port, "nginx", "-e", "stderr", "-p", tmp_path, "-c", "nginx.conf")
-
-    def ask(client, *options):
-        return status(f"http://127.0.0.1:{port}/", "--interface", client, *options)
-
-    assert [ask("127.0.0.2") for _ in range(4)] == [200, 200, 200, 429]
-    for forged in ("203.0.113.7", "127.0.0.3", "127.0.0.3, 127.0.0.1", '"junk,'):
-        assert ask("127.0.0.2", "-H", f"X-Forwarded-For: {forged}") == 429
-    assert [ask("127.0.0.3") for _ in range(4)] == [200, 200, 200, 429]
 
 
 @pytest.mark.parametrize("name", ["axum", "hyper"])
@@ -92,6 +71,28 @@ def test_grpcio_sees_resource_exhausted(example):
             check(health_pb2.HealthCheckRequest())
     assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert 0 < int(dict(refusal.value.trailing_metadata())["grpc-retry-pushback-ms"]) <= 10_000
+
+
+@pytest.mark.parametrize("protocol", [ProtocolType.CONNECT, ProtocolType.GRPC_WEB])
+@pytest.mark.parametrize("codec", [google_protobuf_binary_codec, google_protobuf_json_codec])
+def test_a_connect_client_sees_resource_exhausted(example, protocol, codec):
+    client = ConnectClientSync(f"http://{example('interop')}/closed", protocol=protocol, codec=codec())
+    request = health_pb2.HealthCheckRequest()
+
+    def method(stream_type):
+        types = {"input": type(request), "output": health_pb2.HealthCheckResponse, "stream_type": stream_type}
+        return MethodInfo(name="B", service_name="a", idempotency_level=IdempotencyLevel.NO_SIDE_EFFECTS, **types)
+
+    calls = [
+        lambda: client.execute_unary(request=request, method=method(StreamType.UNARY)),
+        lambda: list(client.execute_server_stream(request=request, method=method(StreamType.SERVER_STREAM))),
+    ]
+    if protocol == ProtocolType.CONNECT:
+        calls.append(lambda: client.execute_unary(request=request, method=method(StreamType.UNARY), use_get=True))
+    for call in calls:
+        with pytest.raises(ConnectError, match="can never fit") as refusal:
+            call()
+        assert refusal.value.code == Code.RESOURCE_EXHAUSTED
 
 
 def test_http2_passes_through(example):

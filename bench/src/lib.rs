@@ -2,6 +2,7 @@
 
 #[path = "../../tests/redis/relay.rs"]
 mod relay;
+mod requests;
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 use tower_sliding_window::{Limiter, MemoryStore, Quota};
 
 pub use self::relay::Relay;
+pub use self::requests::{hello, request_timer};
 
 /// Whether a row was asked for. The first argument, if any, is a part of the rows' names.
 pub fn wanted(row: &str) -> bool {

@@ -224,6 +224,12 @@ impl Decision {
         Self { flags: self.flags | if starts && self.is_banned() { STARTS_BAN } else { 0 }, ..self }
     }
 
+    /// This decision for later requests, which start no ban.
+    #[cfg(feature = "redis")]
+    pub(crate) fn repeated(self) -> Self {
+        Self { flags: self.flags & !STARTS_BAN, ..self }
+    }
+
     #[cfg(any(feature = "metrics", feature = "redis"))]
     pub(crate) fn starts_ban(&self) -> bool {
         self.flags & STARTS_BAN != 0

@@ -3,6 +3,7 @@
 #[path = "../../tests/redis/relay.rs"]
 mod relay;
 mod requests;
+mod sorted_set;
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
@@ -11,10 +12,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use tower_sliding_window::{Limiter, MemoryStore, Quota};
+use tower_sliding_window::{Ask, Limiter, MemoryStore, Quota};
 
 pub use self::relay::Relay;
 pub use self::requests::{hello, request_timer};
+pub use self::sorted_set::SortedSet;
 
 /// Whether a row was asked for. The first argument, if any, is a part of the rows' names.
 pub fn wanted(row: &str) -> bool {
@@ -83,6 +85,12 @@ pub fn ready<T>(future: impl Future<Output = T>) -> T {
 
 pub fn limiter(quota: &str, store: MemoryStore) -> Limiter {
     Limiter::with_store("api", quota.parse::<Quota>().unwrap(), store)
+}
+
+/// An ask that gets an entry of its own on Redis. Only callers under the same quota share one, so each
+/// `caller` has a different ban, which it does not earn.
+pub fn ask_apart(limiter: &Limiter, key: u64, caller: u64) -> Ask {
+    limiter.ask(key).quota(limiter.quota().ban(Duration::from_secs(caller + 1)))
 }
 
 /// A clock that moves only when told to.

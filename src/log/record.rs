@@ -125,6 +125,13 @@ impl Log {
         Ok(())
     }
 
+    /// Lets a later entry stand for any admission since `time`.
+    #[cfg(feature = "redis")]
+    pub(crate) fn merged_since(&mut self, time: Nanos) {
+        let merged_from = &mut self.extras.get_or_insert_default().merged_from;
+        *merged_from = Some(merged_from.map_or(time, |from| from.min(time)));
+    }
+
     pub(super) fn extras_if_room(
         &mut self,
         may_grow: &dyn Fn(usize) -> bool,

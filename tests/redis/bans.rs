@@ -1,9 +1,10 @@
 //! Replicas share a ban, and one that has seen it keeps it whatever becomes of Redis.
 
-use futures_util::future::join_all;
 use tower_sliding_window::{Limiter, OnFailure};
 
-use crate::servers::{Server, admitted_at_once, eventually, limiter, patient, strict};
+use crate::servers::{
+    Server, admitted_at_once, charged_apart, eventually, limiter, patient, strict,
+};
 use crate::support::{Clock, secs};
 
 const LOGINS: &str = "2/10s, ban 1h";
@@ -74,10 +75,11 @@ async fn a_key_lives_as_long_as_its_ban_and_then_drops_it() {
     for entries in [2, 600] {
         let server = Server::start("").await;
         let limiter = limiter(&format!("{entries}/min, ban 1h"), strict(&server.url()));
-        let mut charges = join_all((0..=entries).map(|_| limiter.charge(0, 1))).await.into_iter();
+        let mut charges = charged_apart(&limiter, 0.into(), entries, 1).await;
+        assert!(limiter.check(0).await.unwrap().is_banned());
         let lasts = || server.query::<u64>(&format!("TTL {}", server.keys()[0])) > 3_500;
         assert!(lasts());
-        charges.next().unwrap().unwrap().settle(70_000).await.unwrap();
+        charges.remove(0).settle(70_000).await.unwrap();
         limiter.set_quota("9/s".parse().unwrap());
         assert!(ban_left(&limiter, 0).await.is_some() && lasts());
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use futures_util::future::join_all;
 use tower_sliding_window::{Error, ErrorKind, Key, Limiter, RedisStore, key};
 
-use crate::servers::{Server, limiter, strict};
+use crate::servers::{Server, charged_apart, limiter, strict};
 use crate::support::{Clock, quota, secs};
 
 /// Each line is a key's name and its elements in hex. In format 2, one element alone is a string.
@@ -178,9 +178,7 @@ async fn notes_that_a_later_release_puts_in_the_header_are_kept() {
     {
         clock.set(secs(second));
         limiter.set_quota(quota(text));
-        assert!(
-            join_all((0..calls).map(|_| limiter.check_n(0, 2))).await.iter().all(Result::is_ok)
-        );
+        charged_apart(&limiter, 0.into(), calls, 2).await;
         assert_eq!(server.stored(&name).pop().unwrap()[43..49], *b"a note");
     }
     assert_eq!(limiter.usage(0).await.unwrap().used(), 22);
@@ -191,7 +189,7 @@ async fn a_refund_does_not_carry_a_damaged_page_into_the_state() {
     let server = Server::start("").await;
     let limiter = limiter("999/min", strict(&server.url()));
     let first = limiter.charge("key", 1).await.unwrap();
-    join_all((0..300).map(|_| limiter.check("key"))).await;
+    charged_apart(&limiter, "key".into(), 300, 1).await;
     server.run(&format!("LSET {} 0 {}", server.keys()[0], "z".repeat(112)));
     assert_eq!(first.refund().await.unwrap_err().kind(), ErrorKind::StoreDamaged);
 }

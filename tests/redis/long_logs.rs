@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tower_sliding_window::{Charge, Limiter, Quota};
 
-use crate::servers::{Server, limiter, strict};
+use crate::servers::{Server, charged_apart, limiter, strict};
 use crate::support::{Clock, millis, quota, secs};
 
 struct Log {
@@ -25,10 +25,9 @@ impl Log {
 
     /// Admits `calls` requests at one time, and then lets `pause` pass.
     async fn admit(&self, calls: usize, cost: u64, pause: Duration) -> Vec<Charge> {
-        let charges = join_all((0..calls).map(|_| self.limiter.charge("key", cost))).await;
+        let charges = charged_apart(&self.limiter, "key".into(), calls, cost).await;
         self.clock.advance(pause);
-        let admitted = charges.into_iter().map(Result::unwrap);
-        admitted.inspect(|charge| assert!(charge.decision().is_allowed())).collect()
+        charges
     }
 
     async fn used(&self) -> u64 {

@@ -10,9 +10,9 @@ use redis::FromRedisValue;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Runtime};
-use tower_sliding_window::{Key, Limiter, OnFailure, RedisStore};
+use tower_sliding_window::{Charge, Key, Limiter, OnFailure, RedisStore};
 
-use crate::support::quota;
+use crate::support::{quota, secs};
 
 /// A port below the range that the system hands to outgoing connections, so that it stays free
 /// while its server is down.
@@ -52,6 +52,15 @@ pub async fn admitted_at_once(replicas: &[Limiter], key: impl Into<Key>, calls: 
     let key = key.into();
     let checks = replicas.iter().cycle().take(calls).map(|replica| replica.check(key));
     join_all(checks).await.into_iter().filter(|it| it.as_ref().unwrap().is_allowed()).count()
+}
+
+/// Charges one key at once, in an entry for each call. Only callers under the same quota share an
+/// entry, so each has a ban of its own, which it does not earn.
+pub async fn charged_apart(limiter: &Limiter, key: Key, calls: usize, cost: u64) -> Vec<Charge> {
+    let asks = (1..).map(|ban| limiter.ask(key).cost(cost).quota(limiter.quota().ban(secs(ban))));
+    let charges = join_all(asks.take(calls).map(|ask| Limiter::charge_all([ask]))).await;
+    let charges = charges.into_iter().map(Result::unwrap);
+    charges.inspect(|charge| assert!(charge.decision().is_allowed())).collect()
 }
 
 pub fn one_thread() -> Runtime {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use bench::{Clock, Redis, in_turns, median, ready, table, wanted};
+use bench::{Clock, Redis, ask_apart, in_turns, median, ready, table, wanted};
 use futures_util::future::join_all;
 use tokio::runtime::Runtime;
 use tower_sliding_window::{Charge, Limiter, MemoryStore, Quota, RedisStore};
@@ -127,8 +127,8 @@ impl Log for OnRedis {
 
     fn admit(&mut self, calls: u64, cost: u64, gap: Duration) -> Vec<Charge> {
         self.clock.advance(gap * calls as u32);
-        let charges =
-            self.runtime.block_on(join_all((0..calls).map(|_| self.limiter.charge(0, cost))));
+        let charge = |call| Limiter::charge_all([ask_apart(&self.limiter, 0, call).cost(cost)]);
+        let charges = self.runtime.block_on(join_all((0..calls).map(charge)));
         let charges = charges.into_iter().map(Result::unwrap);
         charges.inspect(|charge| assert!(charge.decision().is_allowed())).collect()
     }

@@ -1,16 +1,11 @@
 //! `RedisStore` beside the usual sorted-set script, on one server. The client has one thread.
 
 use std::cell::Cell;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bench::{Redis, Relay, in_turns, median, seconds, table, wanted};
-use redis::aio::MultiplexedConnection;
-use redis::io::tcp::TcpSettings;
-use redis::{IntoConnectionInfo, Script};
+use bench::{Redis, Relay, SortedSet, in_turns, median, seconds, table, wanted};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
-use tower_sliding_window::store::Window;
 use tower_sliding_window::{Limiter, Quota, RedisStore};
 
 const KEYS: u64 = 2_000;
@@ -20,7 +15,7 @@ const CALLS: u64 = 50 * KEYS;
 enum Contender {
     /// Each call costs from 1 up to the number.
     Ours(Limiter, u64),
-    SortedSet(MultiplexedConnection, Arc<Script>, Window),
+    SortedSet(SortedSet),
 }
 
 impl Contender {
@@ -39,13 +34,7 @@ impl Contender {
                 assert!(!decision.is_local());
                 decision.is_allowed()
             }
-            Self::SortedSet(connection, script, window) => {
-                // As long as the UUID that the recipe uses to keep members apart.
-                let member = format!("{:036x}", fastrand::u128(..));
-                let mut call = script.key(format!("api:{key}"));
-                call.arg(window.limit()).arg(window.length().as_millis() as u64).arg(member);
-                call.invoke_async::<(bool, u64, u64)>(connection).await.unwrap().0
-            }
+            Self::SortedSet(peer) => peer.admits(key).await,
         }
     }
 }
@@ -63,21 +52,9 @@ impl Bench {
         Limiter::with_store("api", quota, store)
     }
 
-    /// The sorted set gets the longest window only.
     fn contenders(&self, quota: Quota) -> [Contender; 2] {
-        let info = self.redis.url.as_str().into_connection_info().unwrap();
-        let client =
-            redis::Client::open(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)));
-        let connection = self.runtime.block_on(client.unwrap().get_multiplexed_async_connection());
-        let script = Script::new(include_str!("../sorted_set.lua"));
-        [
-            Contender::Ours(self.limiter(quota), 1),
-            Contender::SortedSet(
-                connection.unwrap(),
-                script.into(),
-                *quota.windows().last().unwrap(),
-            ),
-        ]
+        let peer = self.runtime.block_on(SortedSet::connect(&self.redis.url, quota));
+        [Contender::Ours(self.limiter(quota), 1), Contender::SortedSet(peer)]
     }
 
     /// Has `callers` tasks make `calls` between them, key after key. Returns each call's seconds.
@@ -120,7 +97,8 @@ impl Bench {
     fn refill(&self, who: &Contender, keys: u64, entries: u64) {
         self.redis.query::<()>(&["FLUSHALL"]);
         self.first_key.set(self.first_key.get() + CALLS);
-        self.drive(who, 256, keys, keys * entries, true);
+        // Callers of one key would share entries.
+        self.drive(who, keys.min(256), keys, keys * entries, true);
     }
 
     /// Prints the median of `measure` for both contenders.
@@ -203,12 +181,10 @@ fn main() {
         let name = format!("decisions a second, 256 callers, admitting at {entries} entries");
         bench.row(&name, roomy, 3, |who| bench.decisions_a_second(who, entries - 25, true));
     }
-    for (work, keys) in [("one key", 1), ("new keys", CALLS)] {
-        bench.row(&format!("decisions a second, 256 callers, admitting {work}"), roomy, 5, |who| {
-            bench.refill(who, 0, 0);
-            CALLS as f64 / seconds(|| bench.drive(who, 256, keys, CALLS, true))
-        });
-    }
+    bench.row("decisions a second, 256 callers, admitting new keys", roomy, 5, |who| {
+        bench.refill(who, 0, 0);
+        CALLS as f64 / seconds(|| bench.drive(who, 256, CALLS, CALLS, true))
+    });
 
     for (work, quota) in [("one window", Quota::per_hour(100)), ("two windows", two_windows)] {
         bench.row(&format!("script time with one key a run, {work}, µs"), quota, 9, |who| {

@@ -8,6 +8,7 @@ mod known;
 use std::time::Duration;
 
 use self::known::Known;
+use super::Check;
 use super::clock::Clock;
 use super::id::LocalId;
 use super::table::Table;
@@ -38,11 +39,18 @@ pub(super) struct Sighting {
     pub(super) follows_reset: bool,
 }
 
-/// A [`Check`](super::Check) that owns what it needs.
+/// A [`Check`] that owns what it needs.
+#[derive(Clone)]
 pub(super) struct LocalCheck {
     pub(super) id: LocalId,
     pub(super) quota: Quota,
     pub(super) cost: u64,
+}
+
+impl From<&Check<'_>> for LocalCheck {
+    fn from(check: &Check<'_>) -> Self {
+        Self { id: check.log.in_process(), quota: *check.quota, cost: check.cost }
+    }
 }
 
 /// Redis's answer about one log.
@@ -126,6 +134,14 @@ impl Fallback {
     pub(super) fn record(&self, check: &LocalCheck) {
         let key = (check.id, check.quota.windows());
         self.table.force(key, self.clock.now(), |known, now| known.record(check, now));
+    }
+
+    /// Records units that were admitted since `first`, and that are refunded with its stamp.
+    pub(super) fn record_since(&self, check: &LocalCheck, first: Stamp) {
+        self.table.force((check.id, check.quota.windows()), self.clock.now(), |known, now| {
+            known.record(check, now);
+            known.log.merged_since(first.time);
+        });
     }
 
     pub(super) fn ban(&self, id: LocalId, length: Duration) {

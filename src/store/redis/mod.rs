@@ -1,7 +1,9 @@
-//! The `client` runs each call through the Lua `script`. The `replica` adds what it knows itself.
+//! The `client` runs each call through the Lua `script`. The `replica` adds what it knows itself,
+//! and `prefetch` spares a busy key the call.
 
 mod client;
 mod credentials;
+mod prefetch;
 mod replica;
 mod script;
 mod settings;
@@ -12,16 +14,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::credentials::Credentials;
+use self::prefetch::Prefetch;
 use self::replica::Replica;
-use self::script::{Call, Request};
+use self::script::Request;
 pub use self::settings::OnFailure;
 use self::settings::Settings;
 use self::url::Target;
 use super::clock::Clock;
-use super::fallback::LocalCheck;
 use super::{Check, Extended, LogId, Receipt, Reply, Store};
 #[cfg(doc)]
 use crate::ErrorKind;
+use crate::quota::Nanos;
 use crate::{Decision, Error, Quota, Usage};
 
 /// Keeps logs in Redis or Valkey, so that one exact limit holds over many replicas.
@@ -39,7 +42,10 @@ use crate::{Decision, Error, Quota, Usage};
 /// # Ok::<(), tower_sliding_window::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct RedisStore(Arc<Replica>);
+pub struct RedisStore {
+    replica: Arc<Replica>,
+    prefetch: Option<Arc<Prefetch>>,
+}
 
 impl RedisStore {
     /// A store that connects on first use, and reconnects by itself.
@@ -81,7 +87,7 @@ impl RedisStore {
     ///
     /// [`ErrorKind::Config`], with the fix in its message, or [`ErrorKind::StoreUnavailable`].
     pub async fn verify(&self) -> Result<(), Error> {
-        self.0.client()?.verify().await
+        self.replica.client()?.verify().await
     }
 
     /// Starts every Redis key with `prefix`, in place of `sliding-window:`.
@@ -119,6 +125,30 @@ impl RedisStore {
     #[must_use]
     pub fn max_local_bytes(self, max_bytes: usize) -> Self {
         self.with(|settings| settings.max_local_bytes = max_bytes)
+    }
+
+    /// Lets this replica charge a busy key's units ahead, and spend them without Redis for up to
+    /// `time`. It is off by default, and for zero.
+    ///
+    /// It applies to quotas whose windows all have a [resolution](Quota::resolution), and no window
+    /// passes its limit. Units go back when their slot ends or the time is up. Until then, other
+    /// replicas count them as used. A refusal is remembered for up to `time` too, so that is how late
+    /// this replica may hear of another's reset, ban, refund or settlement.
+    ///
+    /// [`Decision::remaining`] is then the room that Redis last showed, less what this replica has
+    /// spent since.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_sliding_window::{Limiter, RedisStore};
+    ///
+    /// let store = RedisStore::open("redis://127.0.0.1")?.prefetch(Duration::from_millis(100));
+    /// let global = Limiter::with_store("global", "30000000/min @ 1s".parse()?, store);
+    /// # Ok::<(), tower_sliding_window::Error>(())
+    /// ```
+    #[must_use]
+    pub fn prefetch(self, time: Duration) -> Self {
+        self.with(|settings| settings.prefetch = time.min(Quota::MAX_WINDOW))
     }
 
     /// Reads the time from `clock` instead of asking Redis, for tests and for servers that forbid
@@ -183,46 +213,53 @@ impl RedisStore {
     }
 
     fn with(self, change: impl FnOnce(&mut Settings)) -> Self {
-        let mut settings = Settings::clone(&self.0.settings);
+        let mut settings = Settings::clone(&self.replica.settings);
         change(&mut settings);
         Self::new(settings)
     }
 
     fn new(settings: Settings) -> Self {
-        Self(Arc::new(Replica::new(settings)))
+        let (time, replica) = (settings.prefetch, Arc::new(Replica::new(settings)));
+        let prefetch = || Arc::new(Prefetch::new(replica.clone(), time.as_nanos() as Nanos));
+        Self { prefetch: (!time.is_zero()).then(prefetch), replica }
     }
-
-    fn key(&self, log: LogId<'_>) -> String {
-        script::key_name(&self.0.settings.prefix, log)
-    }
-}
-
-fn local(check: &Check<'_>) -> LocalCheck {
-    LocalCheck { id: check.log.in_process(), quota: *check.quota, cost: check.cost }
 }
 
 impl Store for RedisStore {
     fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
-        let (replica, check) = (self.0.clone(), local(&Check { log, quota, cost }));
-        let call = Call::new(self.key(log), Request::check(quota, cost));
-        // Only a call with several keys can come back without answers.
-        Reply::later(async move { Ok(replica.check(call, std::slice::from_ref(&check)).await?[0]) })
+        match &self.prefetch {
+            Some(prefetch) => prefetch.check(&Check { log, quota, cost }),
+            None => self.replica.check_one(&Check { log, quota, cost }),
+        }
     }
 
     fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
-        self.0.refund(self.key(log), log.in_process(), receipt, cost)
+        let (key, id) = (|| self.replica.key(log), log.in_process());
+        match &self.prefetch {
+            Some(prefetch) => prefetch.refund(key, id, receipt, cost),
+            None => self.replica.refund(key(), id, receipt, cost),
+        }
     }
 
     fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
-        let (replica, key) = (self.0.clone(), self.key(log));
-        let check = local(&Check { log, quota, cost: 1 });
+        // This replica's unspent units would count as used.
+        self.prefetch.as_ref().inspect(|prefetch| prefetch.empty(log.in_process()));
+        let (replica, key) = (self.replica.clone(), self.replica.key(log));
+        let check = (&Check { log, quota, cost: 1 }).into();
         Reply::later(async move { replica.usage(&key, &check).await })
     }
 
     fn reset(&self, log: LogId<'_>) -> Reply<()> {
-        let (replica, key, id) = (self.0.clone(), self.key(log), log.in_process());
+        let (store, key, id) = (self.clone(), self.replica.key(log), log.in_process());
         let request = Request::reset(log.retention);
-        Reply::later(async move { replica.reset(&key, id, request).await })
+        let outdate = move |store: &Self| _ = store.prefetch.as_ref().inspect(|it| it.outdate(id));
+        Reply::later(async move {
+            outdate(&store);
+            let result = store.replica.reset(&key, id, request).await;
+            // A check that came meanwhile may have reached Redis first.
+            outdate(&store);
+            result
+        })
     }
 
     fn extended(&self) -> Option<&dyn Extended> {
@@ -232,7 +269,7 @@ impl Store for RedisStore {
 
 impl Extended for RedisStore {
     fn id(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
+        Arc::as_ptr(&self.replica).addr()
     }
 
     fn check_all(
@@ -240,37 +277,39 @@ impl Extended for RedisStore {
         checks: &[Check<'_>],
         may_charge: bool,
     ) -> Reply<Option<Vec<(Decision, Receipt)>>> {
-        if checks.is_empty() {
-            return Reply::Ready(Ok(Some(Vec::new())));
+        match &self.prefetch {
+            _ if checks.is_empty() => Reply::Ready(Ok(Some(Vec::new()))),
+            Some(prefetch) => prefetch.check_all(checks, may_charge),
+            None => self.replica.check_all(checks, may_charge),
         }
-        let request =
-            |check: &Check| (self.key(check.log), Request::check(check.quota, check.cost));
-        let call = Call::of(checks.iter().map(request).collect(), may_charge);
-        let (replica, checks) = (self.0.clone(), checks.iter().map(local).collect::<Vec<_>>());
-        Reply::later(async move {
-            let answers = replica.check(call, &checks).await?;
-            Ok((!answers.is_empty()).then(|| answers.to_vec()))
-        })
     }
 
     fn record(&self, check: Check<'_>) -> Reply<()> {
-        self.0.record(self.key(check.log), &local(&check))
+        if self.prefetch.as_ref().is_some_and(|prefetch| prefetch.covers(&check)) {
+            return Reply::Ready(Ok(()));
+        }
+        self.replica.record(self.replica.key(check.log), &(&check).into())
     }
 
     fn ban(&self, log: LogId<'_>, length: Duration) -> Reply<()> {
-        self.0.ban(self.key(log), log.in_process(), length)
+        // The ban is queued first, so that no check which leaves from now on can pass it.
+        let reply = self.replica.ban(self.replica.key(log), log.in_process(), length);
+        self.prefetch.as_ref().inspect(|prefetch| prefetch.outdate(log.in_process()));
+        reply
     }
 }
 
 impl fmt::Debug for RedisStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Settings { target, prefix, timeout, on_failure, .. } = &*self.0.settings;
+        let Settings { target, prefix, timeout, on_failure, prefetch, .. } =
+            &*self.replica.settings;
         let addresses: Vec<_> = target.addresses.iter().map(ToString::to_string).collect();
         f.debug_struct("RedisStore")
             .field("addresses", &addresses)
             .field("prefix", prefix)
             .field("timeout", timeout)
             .field("on_failure", on_failure)
+            .field("prefetch", prefetch)
             .finish_non_exhaustive()
     }
 }

@@ -4,14 +4,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::client::Client;
-use super::script::{Answer, Answers, Call, Request};
+use super::script::{self, Answer, Answers, Call, Request};
 use super::settings::{OnFailure, Settings};
 use crate::few::Few;
 use crate::log::Stamp;
 use crate::store::clock::Clock;
 use crate::store::fallback::{Fallback, LocalCheck, NOT_RECORDED, Verdict};
 use crate::store::id::LocalId;
-use crate::store::{Receipt, Reply, Tally};
+use crate::store::{Check, LogId, Receipt, Reply, Tally};
 use crate::telemetry::{self, Throttle};
 use crate::{Decision, Error, ErrorKind, Usage};
 
@@ -26,6 +26,22 @@ pub(super) struct Replica {
     local_lines: Throttle,
     shed_lines: Throttle,
     loss_lines: Throttle,
+}
+
+/// The answer to one check.
+#[derive(Clone, Copy)]
+pub(super) struct Checked {
+    pub(super) decision: Decision,
+    pub(super) receipt: Receipt,
+    /// The units that its entry has beyond its cost.
+    pub(super) ahead: u64,
+}
+
+impl Checked {
+    /// When its entry was made, on Redis's clock.
+    pub(super) fn redis_micros(&self) -> u64 {
+        self.receipt.0[0]
+    }
 }
 
 impl Replica {
@@ -71,8 +87,8 @@ impl Replica {
         if has_ban { Some(self.start_fallback()) } else { self.fallback() }
     }
 
-    async fn call(&self, call: Arc<Call>) -> Result<Answers, Error> {
-        let answer = self.client()?.send(call).await;
+    async fn call(&self, call: &Arc<Call>) -> Result<Answers, Error> {
+        let answer = self.client()?.run(call).await;
         if let Err(error) = &answer
             && error.kind() == ErrorKind::StoreBusy
             && let Some(calls) = self.shed_lines.count(1)
@@ -83,32 +99,72 @@ impl Replica {
     }
 
     async fn call_one(&self, key: &str, request: Request) -> Result<Answer, Error> {
-        let answers = self.call(Call::new(key.to_owned(), request)).await?;
+        let answers = self.call(&Call::new(key.to_owned(), request)).await?;
         Ok(answers.first().cloned().unwrap_or_default())
+    }
+
+    pub(super) fn key(&self, log: LogId<'_>) -> String {
+        script::key_name(&self.settings.prefix, log)
+    }
+
+    /// A call of these checks, each with the units that it may take ahead.
+    pub(super) fn call_for<'a>(
+        &self,
+        checks: impl IntoIterator<Item = (&'a Check<'a>, u64)>,
+        may_charge: bool,
+    ) -> Arc<Call> {
+        let request = |(check, ahead): (&Check, u64)| {
+            (self.key(check.log), Request::check(check.quota, check.cost).taking_ahead(ahead))
+        };
+        Call::of(checks.into_iter().map(request).collect(), may_charge)
+    }
+
+    pub(super) fn check_one(self: &Arc<Self>, check: &Check<'_>) -> Reply<(Decision, Receipt)> {
+        let (replica, call, check) =
+            (self.clone(), self.call_for([(check, 0)], true), check.into());
+        Reply::later(async move {
+            // Only a call with several keys can come back without answers.
+            let checked = replica.check(&call, std::slice::from_ref(&check)).await?[0];
+            Ok((checked.decision, checked.receipt))
+        })
+    }
+
+    pub(super) fn check_all(
+        self: &Arc<Self>,
+        checks: &[Check<'_>],
+        may_charge: bool,
+    ) -> Reply<Option<Vec<(Decision, Receipt)>>> {
+        let call = self.call_for(checks.iter().map(|check| (check, 0)), may_charge);
+        let (replica, checks) = (self.clone(), checks.iter().map(Into::into).collect::<Vec<_>>());
+        Reply::later(async move {
+            let checked = replica.check(&call, &checks).await?;
+            let answers = checked.iter().map(|checked| (checked.decision, checked.receipt));
+            Ok((!checked.is_empty()).then(|| answers.collect()))
+        })
     }
 
     /// Runs a `call` of `checks`. There are no answers if its keys cannot be in one run.
     pub(super) async fn check(
         &self,
-        call: Arc<Call>,
+        call: &Arc<Call>,
         checks: &[LocalCheck],
-    ) -> Result<Few<(Decision, Receipt)>, Error> {
-        let (verdicts, answers) = match self.call(call.clone()).await {
+    ) -> Result<Few<Checked>, Error> {
+        let (verdicts, answers) = match self.call(call).await {
             Ok(answers) if answers.is_empty() => return Ok(Few::default()),
-            Ok(answers) => (self.confirm(&call, checks, &answers).await, answers),
+            Ok(answers) => (self.confirm(call, checks, &answers).await, answers),
             Err(error) => (self.decide_alone(checks, call.may_charge, error)?, Answers::default()),
         };
         let is_admitted = verdicts.iter().all(|verdict| verdict.decision.is_allowed());
         if !is_admitted {
-            // If the refusal is this replica's, Redis's charge goes. It needs no waiting for.
-            call.undo(&answers).into_iter().for_each(|refund| drop(self.owe(refund)));
+            // If the refusal is this replica's, Redis's charge goes.
+            call.undo(&answers).into_iter().for_each(|refund| self.owe_unheard(refund));
         }
         let answer = |(at, (check, verdict)): (usize, (&LocalCheck, &Verdict))| {
             let (key, entry) = (&call.requests[at].0, answers.get(at).map(Answer::stamp));
             // A ban that this replica has started is one that Redis does not know of.
             if let Some(length) = check.quota.ban_length().filter(|_| verdict.decision.starts_ban())
             {
-                drop(self.owe(Call::new(key.clone(), Request::ban(length, self.settings.now()))));
+                self.owe_unheard(Call::new(key.clone(), Request::ban(length, self.settings.now())));
             }
             let Stamp { mut time, mut generation } = entry.unwrap_or_default();
             if is_admitted
@@ -122,7 +178,9 @@ impl Replica {
             let local = verdict.stamp;
             let decision =
                 verdict.decision.starting_ban(answers.get(at).is_some_and(|it| it.starts_ban));
-            (decision, Receipt([time, generation, local.time, local.generation]))
+            let ahead = answers.get(at).filter(|_| is_admitted).map_or(0, |it| it.ahead);
+            let receipt = Receipt([time, generation, local.time, local.generation]);
+            Checked { decision, receipt, ahead }
         };
         Ok(checks.iter().zip(verdicts.iter()).enumerate().map(answer).collect())
     }
@@ -204,8 +262,25 @@ impl Replica {
 
     /// The call is on its way when this returns, and waits out an outage.
     fn owe(&self, call: Arc<Call>) -> Reply<()> {
-        let answer = self.client().map(|client| client.send(call));
+        let answer = self.client().map(|client| client.owe(call));
         Reply::later(async { answer?.await.map(drop) })
+    }
+
+    /// The same for a call that follows an answer from the client, and that nobody waits for.
+    fn owe_unheard(&self, call: Arc<Call>) {
+        self.client.get().inspect(|client| client.owe_unheard(call));
+    }
+
+    /// Ends an entry whose units were taken ahead. This replica now counts those that were `spent`
+    /// as its own admissions, and Redis gets back those that are `left`.
+    pub(super) fn close_entry(&self, key: String, spent: &LocalCheck, receipt: Receipt, left: u64) {
+        let Receipt([time, generation, local_time, local_generation]) = receipt;
+        if let Some(fallback) = self.fallback().filter(|_| spent.cost > 0) {
+            fallback.record_since(spent, Stamp { time: local_time, generation: local_generation });
+        }
+        if left > 0 {
+            self.owe_unheard(Call::new(key, Request::refund(left, Stamp { time, generation })));
+        }
     }
 
     pub(super) fn refund(

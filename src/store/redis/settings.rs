@@ -22,6 +22,8 @@ pub(super) struct Settings {
     pub(super) timeout: Duration,
     pub(super) on_failure: OnFailure,
     pub(super) max_local_bytes: usize,
+    /// Zero if nothing is taken ahead.
+    pub(super) prefetch: Duration,
     pub(super) clock: Option<Clock>,
     pub(super) credentials: Option<Arc<FetchCredentials>>,
     #[cfg(feature = "redis-tls")]
@@ -39,6 +41,7 @@ impl Settings {
             timeout: Duration::from_millis(250),
             on_failure: OnFailure::default(),
             max_local_bytes: DEFAULT_MAX_BYTES,
+            prefetch: Duration::ZERO,
             clock: None,
             credentials: None,
             #[cfg(feature = "redis-tls")]
@@ -48,7 +51,8 @@ impl Settings {
         }
     }
 
-    /// The time by which leases and bans age. It is the same on every thread.
+    /// The time by which leases, bans and prefetched units age. It is the same on every thread.
+    #[inline]
     pub(super) fn now(&self) -> Nanos {
         static START: LazyLock<Instant> = LazyLock::new(Instant::now);
         self.clock.as_ref().map_or_else(|| START.elapsed().as_nanos() as Nanos, Clock::now)

@@ -52,11 +52,11 @@ pub(super) struct Table<V: Expiring> {
 
 /// Held for nanoseconds, and yields to the scheduler when it is taken. A lock that can put threads
 /// to sleep needs a second atomic write to unlock, and was a third slower on a contended key.
-type Lock<T> = SpinMutex<T, spin::Yield>;
+pub(super) type Lock<T> = SpinMutex<T, spin::Yield>;
 
 /// Keeps what threads write to off each other's cache lines.
 #[repr(align(64))]
-struct Padded<T>(T);
+pub(super) struct Padded<T>(pub(super) T);
 
 impl<V: Expiring> Table<V> {
     pub(super) fn new(max_bytes: usize) -> Self {

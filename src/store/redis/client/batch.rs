@@ -7,6 +7,7 @@ use redis::{Pipeline, RedisError, RedisResult, ServerError, Value};
 use super::connection::Connection;
 use super::failure::{self, unavailable};
 use super::job::{Job, Routing};
+use super::order::sharers_together;
 use crate::store::redis::script::{self, Answers, Call, Form, Request};
 use crate::store::redis::settings::Settings;
 use crate::store::redis::url::Address;
@@ -58,20 +59,30 @@ pub(super) struct Batch {
 
 impl Batch {
     pub(super) fn new(jobs: Vec<Job>, grouping: Grouping) -> Self {
+        let jobs = sharers_together(jobs);
         if matches!(grouping, Grouping::All) {
             return Self { runs: vec![jobs] };
         }
         let (mut slots, mut runs) = (Vec::new(), Vec::<Vec<Job>>::new());
+        let mut last_run = None::<usize>;
         for job in jobs {
+            let is_alike =
+                |last: &Job| last.routing == job.routing && last.call.shares_step_with(&job.call);
+            if let Some(run) = last_run.map(|at| &mut runs[at])
+                && run.last().is_some_and(is_alike)
+            {
+                run.push(job);
+                continue;
+            }
             let may_share = matches!(grouping, Grouping::BySlot) && job.routing == Routing::Batched;
             let slot = may_share.then(|| Slot::for_key(job.call.key()));
-            match slots.iter().position(|shared| may_share && *shared == slot) {
-                Some(at) => runs[at].push(job),
-                None => {
-                    slots.push(slot);
-                    runs.push(vec![job]);
-                }
+            let at = slots.iter().position(|shared| may_share && *shared == slot);
+            let at = *last_run.insert(at.unwrap_or(runs.len()));
+            if at == runs.len() {
+                slots.push(slot);
+                runs.push(Vec::new());
             }
+            runs[at].push(job);
         }
         Self { runs }
     }
@@ -87,11 +98,10 @@ impl Batch {
                 pipeline.cmd("ASKING");
             }
             let needs_source = run.iter().any(|job| job.form == Form::Source);
-            let calls = run.iter().map(|job| &*job.call);
             pipeline.add_command(script::command(
                 settings,
                 if needs_source { Form::Source } else { Form::Hash },
-                calls,
+                &calls(run),
             ));
         }
         let mut redis = connection.redis.clone();
@@ -117,7 +127,7 @@ impl Batch {
         for run in self.runs {
             let reply = replies.nth((run[0].routing == Routing::Asking).into());
             let reply = reply.unwrap_or(Value::Nil);
-            if let Some(answers) = script::read_reply(&reply, run.iter().map(|job| &*job.call)) {
+            if let Some(answers) = script::read_reply(&reply, &calls(&run)) {
                 for (job, answer) in run.into_iter().zip(answers) {
                     settle(job, outcome_for_key(address, answer));
                 }
@@ -129,6 +139,10 @@ impl Batch {
     }
 }
 
+fn calls(run: &[Job]) -> Vec<&Call> {
+    run.iter().map(|job| &*job.call).collect()
+}
+
 /// Runs the script for `key` in a way that charges nothing, but that Redis turns away whenever it
 /// would turn a check away.
 pub(super) async fn probe(
@@ -137,7 +151,7 @@ pub(super) async fn probe(
     key: &str,
 ) -> Result<(), Error> {
     let call = Call::new(key.to_owned(), Request::usage(&Quota::per_second(1)));
-    let run = script::command(settings, Form::Source, [&*call].into_iter());
+    let run = script::command(settings, Form::Source, &[&call]);
     // The error for an unknown command quotes its arguments, and cannot be read if they are binary.
     let mut text_only = redis::cmd("EVALSHA");
     text_only.arg("0".repeat(40)).arg(1).arg(key);

@@ -32,9 +32,7 @@ impl Delivery<'_> {
                 if job.call.is_refused_by(&answers) {
                     self.server.share_refusal(&job.call, &answers, self.sent_at_arrival);
                 }
-                for refund in job.answer(answers) {
-                    self.router.submit(Job::new(refund, None, &self.router.lost_refunds));
-                }
+                job.answer(answers).into_iter().for_each(|it| self.router.submit_unheard(it));
             }
             Outcome::KeyFailed(error) => {
                 self.router.health.report(&error);

@@ -108,8 +108,7 @@ impl Leases {
         let entry = answer.as_ref().map(Answer::stamp);
         let released = slots - self.renewed(id, entry, was_reset);
         if let Some(entry) = entry.filter(|_| released > 0) {
-            let refund = Call::new(key, Request::refund(released, entry));
-            self.router.submit(Job::new(refund, None, &self.router.lost_refunds));
+            self.router.submit_unheard(Call::new(key, Request::refund(released, entry)));
         }
     }
 

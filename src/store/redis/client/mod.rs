@@ -16,6 +16,7 @@ mod health;
 mod host;
 mod job;
 mod leases;
+mod order;
 mod outage;
 mod owed;
 mod queue;
@@ -77,21 +78,40 @@ impl Client {
         Ok(Self { leases: Leases::start(router.clone()), router, _alive })
     }
 
-    /// Queues the call at once. If the future is dropped, a check is withdrawn or taken back, and
-    /// what is owed goes on.
+    /// If the future is dropped, a check is withdrawn or taken back.
     ///
-    /// There are no answers for a call whose keys cannot be in one run, or for one that is still owed.
-    pub(super) fn send(
+    /// There are no answers for a call whose keys cannot be in one run.
+    pub(super) async fn run(&self, call: &Arc<Call>) -> Result<Answers, Error> {
+        if !self.router.may_run_whole(call) {
+            return Ok(Answers::default());
+        }
+        let mut awaited = Awaited { client: self, call, answer: self.submit(call.clone()) };
+        (&mut awaited.answer).await.unwrap_or_else(|_| Err(stopped()))
+    }
+
+    /// Queues a refund, a settlement or a ban at once. It goes on if the future is dropped, and has
+    /// no answers if it is still owed.
+    pub(super) fn owe(
         &self,
         call: Arc<Call>,
     ) -> impl Future<Output = Result<Answers, Error>> + use<> {
-        let (waiter, answer) = oneshot::channel();
-        if self.router.may_run_whole(&call) {
-            self.router.submit(Job::new(call, Some(waiter), &self.router.lost_refunds));
-        } else {
-            let _heard = waiter.send(Ok(Answers::default()));
-        }
+        let answer = self.submit(call);
         async { answer.await.unwrap_or_else(|_| Err(stopped())) }
+    }
+
+    pub(super) fn owe_unheard(&self, call: Arc<Call>) {
+        self.router.submit_unheard(call);
+    }
+
+    fn submit(&self, call: Arc<Call>) -> oneshot::Receiver<Result<Answers, Error>> {
+        let (waiter, answer) = oneshot::channel();
+        self.router.submit(Job::new(call, Some(waiter), &self.router.lost_refunds));
+        answer
+    }
+
+    /// Runs a task on the client's thread, for as long as that lasts.
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.router.home.spawn(task);
     }
 
     /// Whether some server has not said that it never evicts.
@@ -102,6 +122,22 @@ impl Client {
     pub(super) async fn verify(&self) -> Result<(), Error> {
         let verdict = self.router.home.spawn(verify::run(self.router.clone()));
         verdict.await.unwrap_or_else(|_| Err(stopped()))
+    }
+}
+
+/// Takes back the charge in an answer that has come, if its caller leaves without reading it.
+struct Awaited<'a> {
+    client: &'a Client,
+    call: &'a Call,
+    answer: oneshot::Receiver<Result<Answers, Error>>,
+}
+
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        self.answer.close();
+        if let Ok(Ok(unread)) = self.answer.try_recv() {
+            self.call.undo(&unread).into_iter().for_each(|refund| self.client.owe_unheard(refund));
+        }
     }
 }
 

@@ -14,6 +14,10 @@ use crate::store::redis::script::{Answers, Call};
 
 /// In requests. Past this, a bigger batch saves little and only holds Redis up for longer.
 const MAX_BATCH: usize = 64;
+/// The callers of one line who go in one turn, if they can share a step and so count as one request.
+const MAX_SHARERS: usize = 64;
+/// In callers. All of them wake at once, and this process is busy with them while Redis is not.
+const MAX_CALLERS: usize = 128;
 /// About what a server works off in the time that a call may wait by default.
 const MAX_WAITING: usize = 262_144;
 const MAX_WAITING_ALIKE: usize = MAX_WAITING / 4;
@@ -64,33 +68,31 @@ impl Queue {
         None
     }
 
-    /// Takes some of what is owed, and then one caller from each line in turn. A call never passes
-    /// what was owed to its own keys when it came. Those who have given up are left out.
+    /// Takes some of what is owed, and then some callers from each line in turn. A call never
+    /// passes what was owed to its own keys when it came. Those who have given up are left out.
     pub(super) fn take_batch(&mut self) -> Vec<Job> {
         let owed = self.owed.len().min(MAX_BATCH - self.waiting.min(MAX_BATCH / 2));
-        let mut batch = Vec::with_capacity(MAX_BATCH.min(owed + self.waiting));
+        let mut batch = Vec::with_capacity(MAX_CALLERS.min(owed + self.waiting));
         batch.extend(std::iter::from_fn(|| self.owed.pop()).take(owed));
         let (mut requests, mut passed_over) = (owed, 0);
         while requests < MAX_BATCH
+            && batch.len() < MAX_CALLERS
             && passed_over < MAX_BATCH
             && let Some(call) = self.turns.pop_front()
         {
             let Entry::Occupied(mut line) = self.lines.entry(call) else { continue };
-            if line.get().front().is_some_and(|job| !self.owed.has_passed(job.owed_mark)) {
-                self.turns.push_back(line.key().clone());
-                passed_over += 1;
-                continue;
-            }
-            let next = line.get_mut().pop_front();
+            let (most, before) =
+                (if line.key().may_share() { MAX_SHARERS } else { 1 }, batch.len());
+            let may_go = |job: &&Job| self.owed.has_passed(job.owed_mark);
+            let going = line.get().iter().take(most).take_while(may_go).count();
+            batch.extend(line.get_mut().drain(..going).filter(Job::is_awaited));
+            self.waiting -= going;
+            passed_over += usize::from(going == 0 && !line.get().is_empty());
+            requests += if batch.len() > before { line.key().requests.len() } else { 0 };
             if line.get().is_empty() {
                 line.remove();
             } else {
                 self.turns.push_back(line.key().clone());
-            }
-            self.waiting -= usize::from(next.is_some());
-            if let Some(job) = next.filter(Job::is_awaited) {
-                requests += job.call.requests.len();
-                batch.push(job);
             }
         }
         if self.turns.is_empty() {

@@ -83,6 +83,11 @@ impl Router {
         }
     }
 
+    /// Queues a call that is owed, and that nobody waits for.
+    pub(super) fn submit_unheard(&self, call: Arc<Call>) {
+        self.submit(Job::new(call, None, &self.lost_refunds));
+    }
+
     pub(super) fn is_down_for(&self, key: &str) -> bool {
         self.routes.load().owner(key).is_down()
     }

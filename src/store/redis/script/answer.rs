@@ -1,10 +1,10 @@
-//! What the script replies.
+//! What the script says about one request.
 
 use std::time::Duration;
 
-use redis::{ServerError, Value};
+use redis::Value;
 
-use super::{Call, EvictionPolicy, Request};
+use super::{EvictionPolicy, Request};
 use crate::Quota;
 use crate::few::Few;
 use crate::log::Stamp;
@@ -23,6 +23,8 @@ pub(crate) struct Answer {
     windows: usize,
     ban_micros: u64,
     pub(crate) starts_ban: bool,
+    /// The units that a check has taken ahead.
+    pub(crate) ahead: u64,
     text: Option<Box<str>>,
 }
 
@@ -53,7 +55,13 @@ impl Answer {
         EvictionPolicy::named(self.text.as_deref().unwrap_or(""))
     }
 
-    fn read(request: &Request, numbers: &mut impl Iterator<Item = u64>) -> Option<Self> {
+    /// The answer for the caller after one who was admitted `cost` units in the same step, or none.
+    pub(super) fn after(mut self, cost: u64) -> Self {
+        self.tallies[..self.windows].iter_mut().for_each(|tally| tally.used += cost);
+        Self { starts_ban: false, ..self }
+    }
+
+    pub(super) fn read(request: &Request, numbers: &mut impl Iterator<Item = u64>) -> Option<Self> {
         let Some(limits) = request.limits() else { return Some(Self::default()) };
         let stamp = Stamp { time: numbers.next()?, generation: numbers.next()? };
         let mut answer = Self { stamp, windows: limits.len(), ..Self::default() };
@@ -61,50 +69,22 @@ impl Answer {
             *tally =
                 Tally { used: numbers.next()?, wait_nanos: numbers.next()?.saturating_mul(1_000) };
         }
+        if request.ahead > 0 {
+            answer.ahead = numbers.next()?;
+        }
         Some(answer)
     }
-}
 
-/// The answers or the error for each of a run's `calls`, or `None` if the reply is not the script's.
-///
-/// The reply is the answers' numbers, packed one after the other. If some answers have a ban, a text
-/// or an error, it is an array: those numbers, and then the place and the value of each such answer.
-pub(crate) fn read_reply<'a>(
-    reply: &Value,
-    calls: impl Iterator<Item = &'a Call>,
-) -> Option<Vec<Result<Answers, ServerError>>> {
-    let (packed, mut others) = match reply {
-        Value::Array(values) => values.split_first()?,
-        packed => (packed, &[][..]),
-    };
-    let Value::BulkString(packed) = packed else { return None };
-    let mut numbers = packed.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes) as u64);
-
-    let (mut results, mut place) = (Vec::with_capacity(calls.size_hint().0), 0);
-    for call in calls {
-        let (mut answers, mut error) = (Answers::default(), None);
-        for (_, request) in call.requests.iter() {
-            let mut answer = Answer::read(request, &mut numbers)?;
-            if let [Value::Int(at), other, later @ ..] = others
-                && *at == place
-            {
-                others = later;
-                match other {
-                    Value::Int(micros) => {
-                        (answer.ban_micros, answer.starts_ban) =
-                            (micros.unsigned_abs(), *micros < 0)
-                    }
-                    Value::BulkString(text) => {
-                        answer.text = Some(String::from_utf8_lossy(text).into())
-                    }
-                    Value::ServerError(found) => _ = error.get_or_insert(found),
-                    _ => return None,
-                }
+    /// Adds a ban or a text, which come apart from the numbers.
+    pub(super) fn with(self, other: &Value) -> Option<Self> {
+        match other {
+            Value::Int(micros) => {
+                Some(Self { ban_micros: micros.unsigned_abs(), starts_ban: *micros < 0, ..self })
             }
-            answers.push(answer);
-            place += 1;
+            Value::BulkString(text) => {
+                Some(Self { text: Some(String::from_utf8_lossy(text).into()), ..self })
+            }
+            _ => None,
         }
-        results.push(error.cloned().map_or(Ok(answers), Err));
     }
-    (numbers.next().is_none() && others.is_empty()).then_some(results)
 }

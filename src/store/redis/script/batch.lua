@@ -1,4 +1,4 @@
--- Runs the calls. request.rs writes them, and answer.rs reads the reply.
+-- Runs the calls. call.rs writes them, and reply.rs reads the reply.
 
 local RESET, BEGIN, COMMIT = 6, 8, 9
 -- About a millisecond. The client sends the calls that are left again, so others get a turn.
@@ -17,7 +17,9 @@ local function find_and_apply(key, value, paged_until, kind, cost, details, last
   elseif not value then
     if kind == REFUND then return end
     -- A new log must not pass for the one before it. Only a reset makes an even generation.
-    local generation, total = seed % 2 ^ 31 * 2 + 1, kind ~= BAN and cost > 1 and '\0\0\0' or ''
+    local generation = seed % 2 ^ 31 * 2 + 1
+    -- Where even the shortest window counts in slots, the next admission will need totals.
+    local total = kind ~= BAN and (cost > 1 or args[details + 6] > 0) and '\0\0\0' or ''
     value = header(4 + #total, 4, args[details + 1], 0, generation, args[details], reading) .. total
   end
   return apply(key, value, paged_until, kind, cost, details, last)
@@ -31,12 +33,14 @@ local function report(place, other)
   others[#others + 1] = other
 end
 
-local step, details, last, calls = FIRST_STEP, 0, 0, 0
+local step, details, last, calls, has_failed = FIRST_STEP, 0, 0, 0, false
 numbers_len = 0
 while step < #args do
   local kind, cost, size = args[step], args[step + 3], args[step + 4]
-  if size > 0 then details, last = step + 5, step + 4 + size end
-  if kind == BEGIN then
+  if size > 0 and kind < SHARED then details, last = step + 5, step + 4 + size end
+  if kind >= SHARED then
+    (more or define_more()).start(step)
+  elseif kind == BEGIN then
     -- The steps up to COMMIT are one call, which runs whole or is deferred whole.
     group = not (long and long.work > MOST_WORK) and { fits = cost == 1 }
   elseif kind == COMMIT then
@@ -78,12 +82,14 @@ while step < #args do
     if other then report(calls, other) end
     if kind <= RECORD then
       local len = numbers_len + 2 * (last - details) / 3
-      for at = numbers_len + 1, other and type(other) == 'table' and len or 0 do numbers[at] = 0 end
+      has_failed = other and type(other) == 'table'
+      for at = numbers_len + 1, has_failed and len or 0 do numbers[at] = 0 end
       numbers_len = len
     end
     calls = calls + 1
   end
-  step = step + 5 + size
+  local runs_again = take_more and kind == CHECK and more.finish(step, has_failed)
+  if not runs_again then step = step + 5 + size end
 end
 
 local reply = pack(('<d'):rep(numbers_len), spread(numbers, 1, numbers_len))

@@ -11,6 +11,9 @@ use crate::quota::Nanos;
 /// The kinds of the steps around a call of several requests. batch.lua has the same numbers.
 const BEGIN: f64 = 8.0;
 const COMMIT: f64 = 9.0;
+/// The kinds of the steps that let the next check record more than its cost. See more.lua.
+const SHARED: f64 = 10.0;
+const AHEAD: f64 = 11.0;
 
 #[derive(PartialEq, Eq, Hash)]
 pub(crate) struct Call {
@@ -42,6 +45,23 @@ impl Call {
         self.requests[1..].iter().map(|(key, _)| key.as_str()).filter(|key| *key != self.key())
     }
 
+    /// Whether it is one check that others of its key and quota can share a step with.
+    pub(crate) fn may_share(&self) -> bool {
+        let [(_, request)] = &self.requests[..] else { return false };
+        self.may_charge && request.kind == Kind::Check && request.amount > 0 && request.ahead == 0
+    }
+
+    pub(crate) fn shares_step_with(&self, other: &Self) -> bool {
+        self.key() == other.key()
+            && self.may_share()
+            && other.may_share()
+            && self.requests[0].1.details == other.requests[0].1.details
+    }
+
+    pub(super) fn cost(&self) -> u64 {
+        self.requests[0].1.amount
+    }
+
     pub(crate) fn is_refused_by(&self, answers: &[Answer]) -> bool {
         self.requests.iter().zip(answers).any(|((_, request), it)| request.is_refused_by(it))
     }
@@ -53,10 +73,15 @@ impl Call {
         }
         let charged = self.requests.iter().zip(answers).filter(|((_, it), _)| it.amount > 0);
         let refund = |((key, request), answer): (&(String, Request), &Answer)| {
-            Self::new(key.clone(), Request::refund(request.amount, answer.stamp()))
+            Self::new(key.clone(), Request::refund(request.amount + answer.ahead, answer.stamp()))
         };
         charged.map(refund).collect()
     }
+}
+
+/// Splits a run's calls into those that share a step, and those that stand alone.
+pub(super) fn sharers<'a, 'b>(calls: &'b [&'a Call]) -> impl Iterator<Item = &'b [&'a Call]> {
+    calls.chunk_by(|earlier, later| earlier.shares_step_with(later))
 }
 
 /// Appends the calls to `numbers`, and returns their keys, each of them once.
@@ -64,14 +89,14 @@ impl Call {
 /// A step makes one request of a range of those keys. It is the kind, the range's two ends, the
 /// amount and the number of details, which follow unless they are the same as the last step's.
 pub(super) fn write_steps<'a>(
-    calls: impl ExactSizeIterator<Item = &'a Call>,
+    calls: &[&'a Call],
     now: impl Fn() -> Nanos,
     numbers: &mut Vec<f64>,
 ) -> Vec<&'a str> {
     let (mut keys, mut places) =
         (Vec::with_capacity(calls.len()), HashMap::with_capacity(calls.len()));
     let (mut last_request, mut range_end) = (None::<&Request>, None);
-    for call in calls {
+    for (call, followers) in sharers(calls).filter_map(<[_]>::split_first) {
         let is_group = call.requests.len() > 1 || !call.may_charge;
         if is_group {
             numbers.extend([BEGIN, 1.0, 0.0, u8::from(call.may_charge).into(), 0.0]);
@@ -82,6 +107,13 @@ pub(super) fn write_steps<'a>(
                 keys.push(key.as_str());
                 keys.len() as f64
             });
+            let takes_more = !followers.is_empty() || request.ahead > 0;
+            if takes_more {
+                let kind = if followers.is_empty() { AHEAD } else { SHARED };
+                numbers.extend([kind, 1.0, 0.0, request.ahead as f64, followers.len() as f64]);
+                numbers.extend(followers.iter().map(|follower| follower.cost() as f64));
+                range_end = None;
+            }
             let is_next =
                 |&end: &usize| numbers[end] + 1.0 == place && last_request == Some(request);
             if let Some(end) = range_end.filter(is_next) {
@@ -90,7 +122,7 @@ pub(super) fn write_steps<'a>(
             }
             let is_repeated = last_request.is_some_and(|last| last.details == request.details);
             let details = if is_repeated { &[][..] } else { &request.details };
-            (last_request, range_end) = (Some(request), Some(numbers.len() + 2));
+            (last_request, range_end) = (Some(request), (!takes_more).then_some(numbers.len() + 2));
             let (kind, amount) = ((request.kind as u8).into(), request.amount_at(&now) as f64);
             numbers.extend([kind, place, place, amount, details.len() as f64]);
             numbers.extend(details.iter().map(|&detail| detail as f64));

@@ -1,7 +1,7 @@
 -- Rewrites a short log or a long one's head, and turns either kind of log into the other.
 
--- The two parts of a header's `plan`, and the extras of a log whose quota has become shorter.
-local MAY_MERGE, SHORTER = 256, '<I7I7B'
+-- The extras of a log whose quota has become shorter.
+local SHORTER = '<I7I7B'
 -- A log with this few pages is quicker as a string. The margin keeps it from changing to and fro.
 local FEW_PAGES = 4
 

@@ -3,6 +3,7 @@
 mod answer;
 mod call;
 mod eviction;
+mod reply;
 mod request;
 
 use std::fmt::Write;
@@ -11,9 +12,10 @@ use std::sync::LazyLock;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use redis::{Cmd, Script};
 
-pub(super) use self::answer::{Answer, Answers, read_reply};
+pub(super) use self::answer::{Answer, Answers};
 pub(super) use self::call::Call;
 pub(super) use self::eviction::EvictionPolicy;
+pub(super) use self::reply::read_reply;
 pub(super) use self::request::{Kind, Request};
 use super::settings::Settings;
 use crate::store::LogId;
@@ -41,6 +43,9 @@ const SOURCE: &str = concat!(
     "return editor end\n",
     "return pages end\n",
     "return long end\n",
+    "function define_more()\n",
+    include_str!("more.lua"),
+    "return more end\n",
     include_str!("batch.lua"),
 );
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
@@ -76,11 +81,7 @@ pub(crate) enum Form {
 }
 
 /// One run of the script over `calls`.
-pub(super) fn command<'a>(
-    settings: &Settings,
-    form: Form,
-    calls: impl ExactSizeIterator<Item = &'a Call>,
-) -> Cmd {
+pub(super) fn command(settings: &Settings, form: Form, calls: &[&Call]) -> Cmd {
     let (time, ttl_margin) = match &settings.clock {
         Some(clock) => ((clock.now() / 1_000) as f64, TTL_MARGIN_MILLIS_CUSTOM_CLOCK),
         None => (-1.0, TTL_MARGIN_MILLIS),

@@ -7,7 +7,7 @@ if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
   local details, last = FIRST_STEP + 5, FIRST_STEP + 4 + args[FIRST_STEP + 4]
   local wanted_keep, wanted_plan, start = args[details], args[details + 1], HEADER_BYTES + 1
   local is_only_step = last + 1 == #args
-  local find, try, is_done, ttl_text = string.find, redis.pcall, is_only_step, nil
+  local find, try, is_done = string.find, redis.pcall, is_only_step
 
   for index = 1, args[FIRST_STEP + 2] do
     local value, is_plain, fits = values[index], false, true
@@ -48,8 +48,7 @@ if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
     if is_plain and fits then
       is_plain = stop + width + 6 <= #value
       if is_plain and latest < ttl_holds_from then
-        ttl_text = ttl_text or ttl(reading + wanted_keep)
-        is_plain = try('PEXPIRE', KEYS[index], ttl_text) == 1
+        is_plain = try('PEXPIRE', KEYS[index], ttl(reading + wanted_keep)) == 1
       end
       is_plain = is_plain
         and try('SETRANGE', KEYS[index], offset_of(stop), pack(field, reading - base)) == #value

@@ -8,7 +8,7 @@ use crate::log::Stamp;
 use crate::quota::Nanos;
 
 const MIN_RESET_TTL_MILLIS: u64 = 86_400_000;
-/// Added to a quota's exact bits if it counts in slots. edit.lua has the same number.
+/// Added to a quota's exact bits if it counts in slots. common.lua has the same number.
 const MAY_MERGE: u64 = 256;
 /// A short log in counter mode is merged once it has this many entries more than slots.
 const UNMERGED_ENTRIES: u64 = 16;
@@ -36,6 +36,8 @@ pub(crate) struct Request {
     pub(super) amount: u64,
     /// A quota or a receipt, as rule.lua describes them.
     pub(super) details: Vec<u64>,
+    /// The most units that a check may take ahead, beyond its cost.
+    pub(super) ahead: u64,
     /// When a ban began, which may be long before an outage lets it through.
     began: Option<Nanos>,
 }
@@ -46,11 +48,15 @@ fn micros(length: Nanos) -> u64 {
 
 impl Request {
     fn new(kind: Kind, amount: u64, details: Vec<u64>) -> Self {
-        Self { kind, amount, details, began: None }
+        Self { kind, amount, details, ahead: 0, began: None }
     }
 
     pub(crate) fn check(quota: &Quota, cost: u64) -> Self {
         Self::under(quota, Kind::Check, cost)
+    }
+
+    pub(crate) fn taking_ahead(self, units: u64) -> Self {
+        Self { ahead: units.min(Quota::MAX_LIMIT), ..self }
     }
 
     pub(crate) fn usage(quota: &Quota) -> Self {

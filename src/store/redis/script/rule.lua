@@ -4,6 +4,8 @@
 
 -- While a group is checked, the writes that will charge it, and whether it still `fits`.
 local group
+-- While a check may record more than its cost: given the room left, returns how much. See more.lua.
+local take_more
 
 local function hold(...)
   group[#group + 1] = { ... }
@@ -40,23 +42,36 @@ local function apply(key, value, paged_until, kind, cost, details, last)
     value = edit(key, value, start, stop, paged_until, now).shorten()
     return apply(key, value, nil, kind, cost, details, last)
   elseif kind >= BAN then
+    -- Fast path: a refund of a part of the newest entry changes only its total.
+    if kind == REFUND and total_bytes > 0 and stop > start and not paged_until then
+      local time, at, total_field = args[details], stop - total_bytes, UINT[total_bytes]
+      local earlier = stop - width > start and unpack(time_field, value, stop - 2 * width) or -1
+      local total = unpack(total_field, value, at) - cost
+      if (time == latest or time < latest and plan >= MAY_MERGE) and time > base + earlier
+        and time > now - keep and args[details + 1] == generation
+        and total > unpack(total_field, value, at - width) then
+        call('SETRANGE', key, offset_of(at), pack(total_field, total))
+        return
+      end
+    end
     local editor = edit(key, value, start, stop, paged_until, now)
     return (kind == BAN and editor.ban or editor.refund)(cost, details)
   elseif (keep ~= args[details] or may_be_outdated or plan ~= wanted_plan
-    and (plan < wanted_plan or plan % 256 < wanted_plan % 256)) and kind ~= USAGE then
+    and (plan < wanted_plan or plan % MAY_MERGE < wanted_plan % MAY_MERGE)) and kind ~= USAGE then
     local changed = edit(key, value, start, stop, paged_until, now).keep_for(details)
     if changed then return apply(key, changed, paged_until, kind, cost, details, last) end
   end
 
   local total = total_bytes > 0 and unpack(UINT[total_bytes], value, stop - total_bytes)
   local numbers, len, fits, shares_slot = numbers, numbers_len + 2, true, stop > start
-  local can_fit = true
+  local can_fit, room = true, 2 ^ 53
   numbers[len - 1], numbers[len] = now, generation
   for window = details + 4, last, 3 do
     local limit, length, slot = args[window], args[window + 1], args[window + 2]
     local edge = now - (length < keep and length or keep)
     if slot > 0 then
-      edge = math.max(now - length - (now - length) % slot, now - keep)
+      edge = now - length - (now - length) % slot
+      if edge < now - keep then edge = now - keep end
       shares_slot = shares_slot and latest + -latest % slot >= now
     else
       shares_slot = false
@@ -88,6 +103,7 @@ local function apply(key, value, paged_until, kind, cost, details, last)
       end
     end
     if slot > 0 then time = time + -time % slot end
+    if take_more and limit - used < room then room = limit - used end
     len = len + 2
     numbers[len - 1], numbers[len] = used, time + length - reading
   end
@@ -108,22 +124,27 @@ local function apply(key, value, paged_until, kind, cost, details, last)
   if kind == USAGE then
     -- Counting changes nothing.
   elseif fits and cost > 0 then
+    -- Up to MOST_FREE callers of cost 1 get an entry each, so that their log needs no totals.
+    local most_entries = cost == 1 and not paged_until and MOST_FREE or 1
+    if take_more then cost = cost + take_more(room - cost) end
     -- In counter mode, an admission replaces the newest entry if that is in the same slot.
     local at = shares_slot and stop - width or stop
     -- There is no `entry` if it needs wider fields than the log has.
-    local time_fits, entry = now - base < 2 ^ (8 * time_bytes - 1), nil
+    local time_fits, entry, entries = now - base < 2 ^ (8 * time_bytes - 1), nil, 1
     if time_fits and total and total + cost < 2 ^ (8 * total_bytes - 1)
       and total < (kind == RECORD and 2 ^ 44 or 2 ^ 52) then
       entry = pack(time_field .. UINT[total_bytes], now - base, total + cost)
-    elseif time_fits and not total and cost == 1 and not shares_slot then
-      entry = pack(time_field, now - base)
+    elseif time_fits and not total and cost <= most_entries and not shares_slot then
+      entry, entries = pack(time_field, now - base), cost
+      if entries > 1 then entry = entry:rep(entries) end
     end
 
-    local has_room = at + width + 6 <= #value or paged_until and at < start + PAGE_ENTRIES * width
+    local has_room = at + entries * width + 6 <= #value
+      or paged_until and at < start + PAGE_ENTRIES * width
     local first, held
     if not (entry and has_room) then
       first = seek(value, start, at, width, time_field, now - keep - base)
-      held = (at - first) / width + 1
+      held = (at - first) / width + entries
     end
     if entry and has_room and not (paged_until and write == hold) then
       -- The TTL goes first: scripts don't roll back, and an entry must not outlast its key.

@@ -8,7 +8,7 @@
 local KEYS, spread = KEYS, unpack
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
 
--- The time or -1, a random number, the TTL's margin in ms, and then the steps that request.rs
+-- The time or -1, a random number, the TTL's margin in ms, and then the steps that call.rs
 -- describes. `unpack` adds one more number at the end, which means nothing here.
 local args = { unpack(('<d'):rep(#ARGV[1] / 8), ARGV[1]) }
 

@@ -21,17 +21,22 @@ end
 -- The offset of a position. Redis would format a number as a float, at a tenth of a check's cost.
 local function offset_of(position)
   local offset = position - 1
-  if offset < 100 or offset > 999 then return offset end
+  if offset > 999 then return offset end
   local tens, ones = offset % 100, offset % 10
+  if offset < 100 then return string.char(48 + (tens - ones) / 10, 48 + ones) end
   return string.char(48 + (offset - tens) / 100, 48 + (tens - ones) / 10, 48 + ones)
 end
 
 -- The end of the ban on the log that is being worked on, or 0.
 local banned_until = 0
 
--- A TTL that lasts until `time`, and through that ban.
+-- A TTL that lasts until `time`, and through that ban. Most keys of a run get the same.
+local last_micros, last_ttl
 local function ttl(time)
   local micros = (time > banned_until and time or banned_until) - reading
-  return ('%d'):format((micros + 999) / 1000 + 1000 + ttl_margin)
+  if micros ~= last_micros then
+    last_micros, last_ttl = micros, ('%d'):format((micros + 999) / 1000 + 1000 + ttl_margin)
+  end
+  return last_ttl
 end
 

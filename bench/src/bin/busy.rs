@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 use tower_sliding_window::{Limiter, Quota, RedisStore};
 
 const CALLERS: usize = 256;
-const ROUND: Duration = Duration::from_secs(1);
+const ROUND: Duration = Duration::from_secs(3);
 const PREFETCH: Duration = Duration::from_millis(100);
 
 const EXACT: &str = "1000000000000/min";
@@ -122,7 +122,7 @@ fn main() {
         };
         let mut theirs =
             || decisions_a_second!(runtime, demand, theirs, |key, _| theirs.admits(key).await);
-        let [ours, theirs] = in_turns(7, [&mut ours, &mut theirs]);
+        let [ours, theirs] = in_turns(3, [&mut ours, &mut theirs]);
         println!("| {name} | {ours:.0} | {theirs:.0} | {:.1} |", ours / theirs);
     }
     if wanted("full demand") {

@@ -20,10 +20,19 @@ impl<T> Few<T> {
         match self {
             // An assignment would build the item elsewhere first, to drop the old value.
             Self::Empty => std::mem::forget(std::mem::replace(self, Self::One(make()))),
+            Self::Several(items) if items.len() < items.capacity() => items.push(make()),
             _ => self.push_another(make()),
         }
         let last = self.len() - 1;
         &mut self[last]
+    }
+
+    /// Makes room in an empty list, which spares its first item a move.
+    #[inline]
+    pub(crate) fn reserve(&mut self, items: usize) {
+        if items > 1 && matches!(self, Self::Empty) {
+            *self = Self::Several(Vec::with_capacity(items));
+        }
     }
 
     pub(crate) fn drop_last(&mut self) {

@@ -53,6 +53,7 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod decision;
+mod description;
 mod error;
 mod few;
 mod keys;

@@ -9,7 +9,8 @@ use super::{Headers, Meter};
 use crate::limiter::{Boxed, Group, Part};
 use crate::{Charge, Error};
 
-/// An admitted request whose response still needs headers, a refund or a settlement.
+/// An admitted request whose response still needs its charge: to refund it, to settle it, or for
+/// headers that are not ready-made.
 ///
 /// Dropping it settles, so that happens however the request ends.
 pub(super) struct Admission {
@@ -71,13 +72,11 @@ impl Admission {
 
     #[inline]
     pub(super) fn write_headers(&self, response: &mut HeaderMap) {
-        if caching::may_be_shared(response, self.allows_guessing) {
-            return;
-        }
         let style = |origin: usize| {
             self.policy.as_ref().map_or(self.style, |it| it.members()[origin].headers)
         };
-        headers::write(&mut report::of(&self.group, style), response);
+        let mut reports = report::of(&self.group, style);
+        headers::write_unless_shared(&mut reports, self.allows_guessing, response);
     }
 
     /// Whether it must last until the response's body ends.

@@ -1,5 +1,9 @@
+use std::borrow::Cow;
+
+use super::respond::report;
+use crate::Decision;
+use crate::few::Few;
 use crate::limiter::Group;
-use crate::{Decision, Limiter};
 
 /// Each limit's decision on a request, by its limiter's name.
 ///
@@ -17,7 +21,7 @@ use crate::{Decision, Limiter};
 /// }
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Decisions(Vec<(Limiter, Decision)>);
+pub struct Decisions(Few<(Cow<'static, str>, Decision)>);
 
 impl Decisions {
     /// The decision of the limiter with this name. Of several, it is the one that matters.
@@ -27,13 +31,17 @@ impl Decisions {
 
     /// Each limiter's name and decision, in the order of the layers.
     pub fn iter(&self) -> impl Iterator<Item = (&str, Decision)> {
-        self.0.iter().map(|(limiter, decision)| (limiter.name(), *decision))
+        self.0.iter().map(|(limiter, decision)| (&**limiter, *decision))
     }
 
+    #[inline]
     pub(super) fn add(&mut self, group: &Group) {
-        let parts = group.parts().iter();
-        self.0.extend(
-            parts.filter_map(|part| Some((Limiter::clone(&part.limiter), *part.decision()?))),
-        );
+        self.0.reserve(group.parts().len());
+        for part in group.parts() {
+            let Some(decision) = part.decision() else { continue };
+            let kept = report::description(part).map(|kept| Cow::Borrowed(&*kept.name));
+            let name = kept.unwrap_or_else(|| part.limiter.name().to_owned().into());
+            self.0.push_with(|| (name, *decision));
+        }
     }
 }

@@ -11,6 +11,7 @@ use tower_service::Service;
 
 use super::admission::Admission;
 use super::policy::{Policy, Verdict};
+use super::sequel::Sequel;
 use super::{ResponseBody, upload};
 use crate::Error;
 use crate::limiter::{Boxed, Deciding, Group};
@@ -35,7 +36,7 @@ pin_project! {
         Deciding { decided: Deciding, waiting: Option<Box<Waiting<S, B>>> },
         Readying { group: Box<Undelivered>, waiting: Option<Box<Waiting<S, B>>> },
         // The handler is dropped first, because that may set the meter.
-        Called { #[pin] future: F, admission: Option<Box<Admission>> },
+        Called { #[pin] future: F, sequel: Sequel },
         Refunding { refunds: Boxed<Result<(), Error>>, waiting: Option<Box<Refunding<ResBody>>> },
         Refused { response: Option<Response<Bytes>> },
     }
@@ -70,8 +71,8 @@ impl<S: Service<Request<B>>, B: Body + Send + 'static> Waiting<S, B> {
                 upload::discard(&head, body, &mut response);
                 State::Refused { response: Some(response) }
             }
-            Verdict::Pass(admission) => {
-                State::Called { future: inner.call(Request::from_parts(head, body)), admission }
+            Verdict::Pass(sequel) => {
+                State::Called { future: inner.call(Request::from_parts(head, body)), sequel }
             }
         }
     }
@@ -83,8 +84,8 @@ impl<S: Service<Request<B>>, B, ResBody> ResponseFuture<S, B, ResBody> {
     }
 
     #[inline]
-    pub(super) fn called(future: S::Future, admission: Option<Box<Admission>>) -> Self {
-        Self { state: State::Called { future, admission } }
+    pub(super) fn called(future: S::Future, sequel: Sequel) -> Self {
+        Self { state: State::Called { future, sequel } }
     }
 
     pub(super) fn refused(response: Response<Bytes>) -> Self {
@@ -119,15 +120,15 @@ where
                     ready!(waiting.as_mut().expect(POLLED_AGAIN).inner.poll_ready(cx))?;
                     waiting.take().expect(POLLED_AGAIN).proceed(&mut group.0.take())
                 }
-                StateProjection::Called { future, admission } => {
-                    if admission.is_none() {
+                StateProjection::Called { future, sequel } => {
+                    if !matches!(sequel, Sequel::More(_)) {
                         let response = ready!(future.poll(cx))?;
-                        return Poll::Ready(Ok(
-                            response.map(|body| ResponseBody::inner(body, None))
-                        ));
+                        let mut response = response.map(|body| ResponseBody::inner(body, None));
+                        sequel.write_headers(response.headers_mut());
+                        return Poll::Ready(Ok(response));
                     }
                     let response = ready!(future.poll(cx));
-                    let mut admission = admission.take().expect(POLLED_AGAIN);
+                    let mut admission = sequel.take_admission().expect(POLLED_AGAIN);
                     if !admission.may_refund() {
                         return Poll::Ready(Ok(finish(response?, admission)));
                     }

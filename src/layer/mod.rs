@@ -4,6 +4,7 @@ mod builder;
 mod decisions;
 mod future;
 pub mod key;
+mod lone;
 mod member;
 mod meter;
 mod policy;
@@ -15,6 +16,7 @@ mod routes;
 #[cfg(feature = "serde")]
 mod rules;
 mod selector;
+mod sequel;
 mod service;
 mod upload;
 

@@ -12,7 +12,9 @@ use super::member::{Member, RefusalHook};
 use super::respond::headers::{self, Headers};
 use super::respond::{caching, outcome, problem, report, rpc};
 use super::selector::Selector;
-use super::{Decisions, Meter};
+use super::sequel::Sequel;
+use super::{Decisions, Meter, lone};
+use crate::description::Description;
 use crate::limiter::Group;
 use crate::{Decision, Error};
 
@@ -20,6 +22,8 @@ pub(super) struct Policy {
     /// There is at least one.
     members: Vec<Member>,
     selector: Option<Selector>,
+    /// Set if requests can take the fast path for a lone limit.
+    pub(super) lone: Option<&'static Description>,
     /// Whether handlers get [`Decisions`].
     is_joined: bool,
     // Whether any member does each of these, so that a request need not look.
@@ -31,7 +35,7 @@ pub(super) struct Policy {
 }
 
 pub(super) enum Verdict {
-    Pass(Option<Box<Admission>>),
+    Pass(Sequel),
     Refuse(Response<Bytes>),
 }
 
@@ -39,6 +43,7 @@ impl Policy {
     pub(super) fn new(members: Vec<Member>, is_joined: bool) -> Self {
         Self {
             selector: Selector::new(&members),
+            lone: members.first().filter(|_| !is_joined).and_then(lone::description),
             is_joined,
             holds_requests: members.iter().any(|member| !member.max_wait.is_zero()),
             is_metered: members.iter().any(|member| member.is_metered),
@@ -61,6 +66,7 @@ impl Policy {
         request: &mut request::Parts,
         group: &mut Group<'a>,
     ) -> Option<Verdict> {
+        group.reserve(self.selector.as_ref().map_or(self.members.len(), Selector::usual_limits));
         let gathered = match &self.selector {
             Some(selector) => selector.gather(&self.members, request, group),
             None => (self.members.iter().enumerate()).try_for_each(|(place, member)| {
@@ -109,9 +115,17 @@ impl Policy {
         }
         // Stacked layers share one, so that a handler reports to all of them.
         let meter = self.is_metered.then(|| extensions.get_or_insert_default::<Meter>().clone());
-        let is_needed = self.sends_headers || self.refunds || self.is_metered;
-        let is_needed = is_needed && !group.parts().is_empty() || group.has_open_parts();
-        Verdict::Pass(is_needed.then(|| Admission::new(self, request, group, meter)))
+        let has_parts = !group.parts().is_empty();
+        let needs_charge = (self.refunds || self.is_metered) && has_parts || group.has_open_parts();
+        if !needs_charge {
+            if !(self.sends_headers && has_parts) {
+                return Verdict::Pass(Sequel::Nothing);
+            }
+            if let Some(headers) = Sequel::headers(request, group, |at| self.members[at].headers) {
+                return Verdict::Pass(headers);
+            }
+        }
+        Verdict::Pass(Sequel::More(Admission::new(self, request, group, meter)))
     }
 
     fn refuse(
@@ -140,7 +154,7 @@ impl Policy {
     }
 
     #[cold]
-    fn fail(&self, request: &request::Parts, member: &Member, error: Error) -> Verdict {
+    pub(super) fn fail(&self, request: &request::Parts, member: &Member, error: Error) -> Verdict {
         let (mut response, hook) = match rpc::Call::of(request) {
             Some(call) => (call.failed(&error), &None),
             None => (problem::failed(&error), &member.on_refusal),

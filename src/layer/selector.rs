@@ -17,6 +17,7 @@ pub(super) struct Selector {
     /// The members that also apply where none of their routes does.
     everywhere: Vec<usize>,
     has_hooks: bool,
+    usual_limits: usize,
 }
 
 /// A member's place, and the limiter of its route if that has one of its own.
@@ -39,11 +40,19 @@ impl Selector {
         });
         let has_hooks = members.iter().any(Member::has_hooks);
         let has_routes = members.iter().any(|it| it.routes_only || !it.routes.is_empty());
+        let everywhere: Vec<_> =
+            (0..members.len()).filter(|&at| !members[at].routes_only).collect();
         (has_hooks || has_routes).then(|| Self {
             routes: routes.collect(),
-            everywhere: (0..members.len()).filter(|&at| !members[at].routes_only).collect(),
+            usual_limits: members.len().min(everywhere.len() + 1),
+            everywhere,
             has_hooks,
         })
+    }
+
+    /// About how many limits a request has.
+    pub(super) fn usual_limits(&self) -> usize {
+        self.usual_limits
     }
 
     /// Adds each limit that applies to `group`, once.

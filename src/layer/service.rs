@@ -37,27 +37,29 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (mut head, body) = request.into_parts();
         let policy = self.policy.load();
-        let mut group = Group::new();
-        let verdict = match policy.gather(&mut head, &mut group) {
-            Some(refusal) => refusal,
-            None => match group.decide(policy.holds_requests) {
-                None => policy.judge(&mut head, &mut group),
-                Some(decided) => {
-                    let mut inner = take_readied(&mut self.inner);
-                    // A request that is held must not keep what `poll_ready` reserved from others.
-                    let is_ready = !policy.holds_requests;
-                    if !is_ready {
-                        drop(take_readied(&mut inner));
-                    }
-                    let policy = policy.clone();
-                    let waiting = Waiting { inner, is_ready, policy, head, body };
-                    return ResponseFuture::deciding(decided, waiting);
-                }
-            },
+        let verdict = 'judged: {
+            if let Some(verdict) = policy.judge_lone(&mut head) {
+                break 'judged verdict;
+            }
+            let mut group = Group::new();
+            if let Some(refusal) = policy.gather(&mut head, &mut group) {
+                break 'judged refusal;
+            }
+            let Some(decided) = group.decide(policy.holds_requests) else {
+                break 'judged policy.judge(&mut head, &mut group);
+            };
+            let mut inner = take_readied(&mut self.inner);
+            // A request that is held must not keep what `poll_ready` reserved from others.
+            let is_ready = !policy.holds_requests;
+            if !is_ready {
+                drop(take_readied(&mut inner));
+            }
+            let waiting = Waiting { inner, is_ready, policy: policy.clone(), head, body };
+            return ResponseFuture::deciding(decided, waiting);
         };
         match verdict {
-            Verdict::Pass(admission) => {
-                ResponseFuture::called(self.inner.call(Request::from_parts(head, body)), admission)
+            Verdict::Pass(sequel) => {
+                ResponseFuture::called(self.inner.call(Request::from_parts(head, body)), sequel)
             }
             Verdict::Refuse(mut response) => {
                 upload::discard(&head, body, &mut response);

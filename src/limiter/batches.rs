@@ -63,7 +63,7 @@ impl Progress {
 impl Group<'_> {
     #[inline(never)]
     pub(super) fn ask_in_batches(&mut self) -> Option<Deciding> {
-        if !self.prepare() {
+        if self.admit_in_memory() || !self.prepare() {
             return None;
         }
         let mut progress = self.sort_into_batches();
@@ -129,7 +129,7 @@ impl Group<'_> {
             if at == first || at == later || part.shared.is_some_and(|it| it.first == first as u8) {
                 let is_repeat = at > first;
                 part.shared = Some(SharedLog { first: first as u8, is_repeat, total_cost });
-                part.other_quota = Some(quota);
+                part.other_quota = Some(Box::new(quota));
             }
         }
     }
@@ -255,9 +255,7 @@ impl Group<'_> {
             Err(error) => indices(batch).for_each(|at| self.parts[at].checked(Err(error.clone()))),
         }
         if (batch.count_ones() as usize) < self.parts.len() {
-            for part in indices(batch).map(|at| &self.parts[at]) {
-                part.decision().inspect(|it| part.limiter.0.refusals.note(part.key, part.cost, it));
-            }
+            indices(batch).for_each(|at| self.parts[at].note_room());
         }
     }
 

@@ -119,7 +119,7 @@ impl Charge {
     /// If a store fails, or is a custom one that cannot settle. That limit's estimate then stands.
     pub fn settle(mut self, cost: u64) -> impl Future<Output = Result<(), Error>> + Send {
         let reply = self.0.settle_where(cost, |_| true);
-        async { reply.await }
+        reply.answer()
     }
 
     /// [`Self::settle`] for the limiter with this name only. Later settlements and refunds leave
@@ -162,7 +162,7 @@ impl Charge {
                 "this charge has no estimate named {limiter:?}"
             ))))
         };
-        async { reply.await }
+        reply.answer()
     }
 
     /// Removes this admission from each log. It removes nothing if the request was refused, if the
@@ -172,6 +172,6 @@ impl Charge {
     /// it returns `Ok` at once, and is applied when Redis is back.
     pub fn refund(mut self) -> impl Future<Output = Result<(), Error>> + Send {
         let reply = self.0.refund_where(|_| true);
-        async { reply.await }
+        reply.answer()
     }
 }

@@ -24,6 +24,11 @@ impl<'a> Group<'a> {
         Self { parts: Few::Empty }
     }
 
+    #[inline]
+    pub(crate) fn reserve(&mut self, parts: usize) {
+        self.parts.reserve(parts.min(Limiter::MAX_GROUP));
+    }
+
     /// [`Limiter::ask`], in place.
     #[inline(always)]
     pub(crate) fn add(&mut self, limiter: &'a Limiter, key: Key) -> &mut Part<'a> {
@@ -111,6 +116,10 @@ impl<'a> Group<'a> {
             [part] => part,
             _ => return self.ask_in_batches(),
         };
+        if let Some(memory) = &part.limiter.0.memory {
+            part.checked(memory.check_now(part.log(), part.quota(), part.cost));
+            return None;
+        }
         if let Err(error) = part.validate() {
             part.checked(Err(error));
             return None;
@@ -144,18 +153,17 @@ impl<'a> Group<'a> {
     /// before an admission.
     #[inline]
     pub(crate) fn deciding_part(&self) -> Option<&Part<'a>> {
-        match &self.parts {
-            Few::One(part) => (!part.is_dry_run).then_some(part),
+        match &*self.parts {
+            [part] => (!part.is_dry_run).then_some(part),
             _ => self.most_important_part(),
         }
     }
 
     fn most_important_part(&self) -> Option<&Part<'a>> {
-        // Of equals, `max_by_key` picks the last.
-        let answered = self.parts.iter().rev().filter(|part| part.answer.is_some());
         let importance =
-            |part: &&Part| (part.is_obstacle(), part.decision().map(Decision::importance));
-        answered.filter(|part| !part.is_dry_run).max_by_key(importance)
+            |part: &Part| (part.is_obstacle(), part.decision().map(Decision::importance));
+        let answered = self.parts.iter().filter(|part| part.answer.is_some() && !part.is_dry_run);
+        answered.reduce(|most, part| if importance(part) > importance(most) { part } else { most })
     }
 
     /// Whether it has an estimate to settle or a slot to free.

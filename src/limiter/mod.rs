@@ -3,6 +3,7 @@ mod batches;
 mod charge;
 mod forecast;
 mod group;
+mod in_memory;
 mod line;
 mod part;
 mod refusals;
@@ -23,6 +24,7 @@ pub(crate) use self::part::Part;
 use self::refusals::Refusals;
 pub(crate) use self::replies::Boxed;
 use self::replies::{all_done, finish_even_if_dropped};
+use crate::description::{Describe, Description};
 use crate::error::or_panic;
 use crate::store::{Extended, LogId, Name, Receipt, Reply};
 use crate::telemetry::{Counters, LostRefunds};
@@ -59,8 +61,10 @@ struct Shared {
     first_quota: Quota,
     later_quota: OnceLock<ArcSwap<Quota>>,
     /// Of the name and the first quota, so that the layer need not write it for each response.
-    description: OnceLock<Option<&'static [u8]>>,
+    description: OnceLock<Option<&'static Description>>,
     store: Arc<dyn Store>,
+    /// The same store, if it is in memory.
+    memory: Option<MemoryStore>,
     counters: Counters,
     lost_refunds: LostRefunds,
     lines: Arc<Lines>,
@@ -121,6 +125,7 @@ impl Limiter {
             first_quota: quota,
             later_quota: OnceLock::new(),
             description: OnceLock::new(),
+            memory: MemoryStore::behind(&*store).cloned(),
             store,
             counters: Counters::new(name),
             lost_refunds: LostRefunds::default(),
@@ -190,33 +195,50 @@ impl Limiter {
     /// [`Limiter::check`] for a request that costs `cost` units. A cost of 0 records nothing.
     #[inline]
     pub async fn check_n(&self, key: impl Into<Key>, cost: u64) -> Result<Decision, Error> {
-        let observe = |answer: Result<(Decision, Receipt), Error>| {
-            match &answer {
-                Ok((decision, _)) => {
-                    self.0.counters.decision(decision, false);
-                    if decision.is_allowed() {
-                        self.0.counters.charged(cost);
-                    }
+        let failed = |error: &Error| self.0.counters.error(error.kind());
+        let decision = 'decided: {
+            let reply = {
+                let changed = self.0.later_quota.get().map(|quota| quota.load());
+                let quota = changed.as_ref().map_or(&self.0.first_quota, |quota| &**quota);
+                let log = self.log(key.into(), quota);
+                if let Some(memory) = self.0.memory.as_ref().filter(|_| !quota.is_in_flight()) {
+                    break 'decided memory.check_now(log, quota, cost).inspect_err(failed)?.0;
                 }
-                Err(error) => self.0.counters.error(error.kind()),
+                self.check_elsewhere(log, quota, cost)
+            };
+            match reply {
+                Reply::Ready(answer) => answer.inspect_err(failed)?.0,
+                Reply::Later(answer) => answer.await.inspect_err(failed)?.0,
             }
-            answer.map(|(decision, _)| decision)
         };
-        let reply = match self.0.later_quota.get() {
-            None => self.check_under(&self.0.first_quota, key.into(), cost),
-            Some(quota) => self.check_under(&quota.load(), key.into(), cost),
-        };
-        let answer = match reply {
-            Reply::Ready(answer) => return observe(answer),
-            Reply::Later(answer) => answer,
-        };
-        observe(answer.await)
+        self.count(&decision, cost);
+        Ok(decision)
     }
 
     #[inline(always)]
-    fn check_under(&self, quota: &Quota, key: Key, cost: u64) -> Reply<(Decision, Receipt)> {
+    fn count(&self, decision: &Decision, cost: u64) {
+        self.0.counters.decision(decision, false);
+        if decision.is_allowed() {
+            self.0.counters.charged(cost);
+        }
+    }
+
+    /// Of the name and the first quota. `describe` is asked at most once.
+    #[inline]
+    pub(crate) fn description(&self, describe: Describe) -> Option<&'static Description> {
+        let Shared { description, first_quota, .. } = &*self.0;
+        *description.get_or_init(|| Description::of(self.name(), first_quota, describe))
+    }
+
+    #[inline]
+    fn check_elsewhere(
+        &self,
+        log: LogId<'_>,
+        quota: &Quota,
+        cost: u64,
+    ) -> Reply<(Decision, Receipt)> {
         match self.can_check(quota) {
-            Ok(()) => self.0.store.check(self.log(key, quota), quota, cost),
+            Ok(()) => self.0.store.check(log, quota, cost),
             Err(error) => Reply::Ready(Err(error)),
         }
     }

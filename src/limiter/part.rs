@@ -1,7 +1,6 @@
 //! One limit of a group: what is asked of it, its answer, and what it still holds.
 
 use std::borrow::Cow;
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use super::Limiter;
@@ -15,8 +14,8 @@ pub(crate) struct Part<'a> {
     /// Borrowed where possible, because threads contend for its reference count.
     pub(crate) limiter: Cow<'a, Limiter>,
     pub(crate) key: Key,
-    /// `None` for the limiter's first, which spares most requests a copy.
-    pub(super) other_quota: Option<Quota>,
+    /// `None` for the limiter's first, which keeps most parts small.
+    pub(super) other_quota: Option<Box<Quota>>,
     pub(crate) cost: u64,
     /// Which of the joined layers asked.
     pub(crate) origin: usize,
@@ -94,7 +93,7 @@ impl<'a> Part<'a> {
             answer: self.answer.take(),
             hold: std::mem::replace(&mut self.hold, Hold::Nothing),
             key: self.key,
-            other_quota: self.other_quota,
+            other_quota: self.other_quota.take(),
             cost: self.cost,
             origin: self.origin,
             is_dry_run: self.is_dry_run,
@@ -112,7 +111,7 @@ impl<'a> Part<'a> {
     #[inline]
     pub(super) fn follow_limiter(&mut self) -> &mut Self {
         if let Some(quota) = self.limiter.0.later_quota.get().filter(|_| !self.has_own_quota) {
-            (self.other_quota, self.ban_put_off) = (Some(**quota.load()), 0);
+            (self.other_quota, self.ban_put_off) = (Some(Box::new(**quota.load())), 0);
         }
         self
     }
@@ -125,12 +124,12 @@ impl<'a> Part<'a> {
 
     #[inline]
     pub(crate) fn set_quota(&mut self, quota: Quota) {
-        (self.other_quota, self.has_own_quota) = (Some(quota), true);
+        (self.other_quota, self.has_own_quota) = (Some(Box::new(quota)), true);
     }
 
     #[inline]
     pub(crate) fn quota(&self) -> &Quota {
-        self.other_quota.as_ref().unwrap_or(&self.limiter.0.first_quota)
+        self.other_quota.as_deref().unwrap_or(&self.limiter.0.first_quota)
     }
 
     #[inline]
@@ -156,10 +155,15 @@ impl<'a> Part<'a> {
         self.shared.is_some_and(|shared| shared.is_repeat)
     }
 
-    /// A place to keep text about the limiter's name and this quota, if it is the limiter's first.
     #[inline]
-    pub(crate) fn description(&self) -> Option<&OnceLock<Option<&'static [u8]>>> {
-        self.other_quota.is_none().then_some(&self.limiter.0.description)
+    pub(crate) fn has_first_quota(&self) -> bool {
+        self.other_quota.is_none()
+    }
+
+    /// Has the limiter remember whether this key is at its limit.
+    #[inline]
+    pub(super) fn note_room(&self) {
+        self.decision().inspect(|it| self.limiter.0.refusals.note(self.key, self.cost, it));
     }
 
     /// What the whole group asks of this log.

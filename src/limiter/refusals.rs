@@ -26,12 +26,14 @@ impl Refusals {
         self.cell_holding(key).is_some()
     }
 
+    #[inline]
     fn cell_holding(&self, key: Key) -> Option<&AtomicU32> {
         let (cells, (at, fingerprint)) = (self.cells.get()?, self.locate(key));
         Some(&cells[at]).filter(|cell| cell.load(Relaxed) == fingerprint)
     }
 
     /// A key stays until half of its limit is free, because one at its limit gets room in dribs.
+    #[inline]
     pub(super) fn note(&self, key: Key, cost: u64, decision: &Decision) {
         if !decision.is_allowed() || decision.remaining() < cost {
             let cells = self.cells.get_or_init(|| (0..CELLS).map(|_| 0.into()).collect());

@@ -81,7 +81,7 @@ impl Part<'_> {
     fn put_off_ban(&mut self) {
         if self.quota().ban > 0 && !self.max_wait.is_zero() {
             self.ban_put_off = self.quota().ban;
-            self.other_quota = Some(self.quota().with_ban_of(0));
+            self.other_quota = Some(Box::new(self.quota().with_ban_of(0)));
         }
     }
 

@@ -62,9 +62,14 @@ pub(crate) struct Stamp {
 
 impl Log {
     /// Fast path: one exact window, every cost 1. It neither allocates nor frees, and leaves any
-    /// other case to [`Self::check`].
-    #[inline]
-    pub(crate) fn check_plain(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Option<Decision> {
+    /// other case to [`Self::decide`]. An admission has room for [`Self::record_plain`].
+    #[inline(always)]
+    pub(crate) fn decide_plain(
+        &mut self,
+        quota: &Quota,
+        cost: u64,
+        now: Nanos,
+    ) -> Option<Decision> {
         let ([window], 1, false) = (quota.windows(), cost, self.newest.has_costs()) else {
             return None;
         };
@@ -86,12 +91,8 @@ impl Log {
             Some(_) => return None,
         };
         let room = window.limit.checked_sub(older_units)?.checked_sub(self.newest.len() as u64)?;
-        if room > 0 {
-            if self.newest.len() >= self.newest.capacity().min(SHORT_LOG) {
-                return None;
-            }
-            self.newest.push_within_capacity(Entry { time: now, cost });
-        } else if quota.ban > 0 {
+        let is_page_full = self.newest.len() >= self.newest.capacity().min(SHORT_LOG);
+        if room > 0 && is_page_full || room == 0 && quota.ban > 0 {
             return None;
         }
         Some(Decision {
@@ -101,6 +102,11 @@ impl Log {
             wait: oldest + window.length - now,
             flags: (room == 0).into(),
         })
+    }
+
+    #[inline(always)]
+    pub(crate) fn record_plain(&mut self, now: Nanos) {
+        self.newest.push_within_capacity(Entry { time: now, cost: 1 });
     }
 
     /// Decides, and records the request if it is admitted.
@@ -122,9 +128,15 @@ impl Log {
     /// Decides, and records nothing but a ban that the decision starts.
     #[inline]
     pub(crate) fn decide(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Decision {
-        self.age(quota, now);
-        let decision = Decision::from_tallies(quota, cost, self.tallies(quota, cost, now));
+        let decision = self.count(quota, cost, now);
         self.apply_ban(quota, decision, now)
+    }
+
+    /// What the windows decide, whether or not the key is banned.
+    #[inline]
+    pub(crate) fn count(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Decision {
+        self.age(quota, now);
+        Decision::from_tallies(quota, cost, self.tallies(quota, cost, now))
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use super::NoRoom;
 use super::ring::Ring;
-use super::search::{first_from, search};
+use super::search::{NEAR, first_from, search};
 use crate::quota::Nanos;
 
 /// While every entry costs 1, the ring holds only their times. Otherwise it holds a running total
@@ -128,6 +128,9 @@ impl Page {
     /// Drops the entries before `time`. An empty page forgets that it had costs.
     #[inline(always)]
     pub(super) fn expire(&mut self, time: Nanos) {
+        if self.expire_few(time) {
+            return;
+        }
         let expired = self.first_from(time);
         if expired < self.len() {
             self.drop_oldest(expired);
@@ -135,6 +138,13 @@ impl Page {
             self.0.set_len(0);
             self.0.is_paired = false;
         }
+    }
+
+    /// Fast path: a steady key loses an entry or two between calls. Returns whether that was all,
+    /// and some are left.
+    #[inline(always)]
+    pub(super) fn expire_few(&mut self, time: Nanos) -> bool {
+        !self.has_costs() && self.0.advance_to(time, NEAR)
     }
 
     #[inline]

@@ -113,11 +113,13 @@ impl Pages {
     #[inline(always)]
     pub(super) fn expire(&mut self, time: Nanos) -> Option<(u64, Nanos)> {
         let page = self.pages.get_mut(self.first)?;
-        let expired = page.first_from(time);
-        if expired == page.len() {
-            return self.expire_pages(time);
+        if !page.expire_few(time) {
+            let expired = page.first_from(time);
+            if expired == page.len() {
+                return self.expire_pages(time);
+            }
+            page.drop_oldest(expired);
         }
-        page.drop_oldest(expired);
         let (units, oldest) = (page.units_from(0), page.time(0));
         Some((units.saturating_add(self.units_after(self.first)), oldest))
     }

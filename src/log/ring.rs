@@ -60,13 +60,29 @@ impl Ring {
     }
 
     /// Drops the first `count` items, in constant time.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self, count: usize) {
         if count < self.len() {
             self.front = self.get(count);
             self.head = self.position(count + 1) as u16;
         }
         self.len -= count as u16;
+    }
+
+    /// Drops up to `most` rising items that are below `floor`, but never the last. Returns whether
+    /// the front has reached it.
+    #[inline(always)]
+    pub(super) fn advance_to(&mut self, floor: u64, most: usize) -> bool {
+        for _ in 0..most {
+            if self.front >= floor || self.len < 2 {
+                break;
+            }
+            let next = usize::from(self.head) + 1;
+            self.front = self.rest[next - 1];
+            self.head = if next < self.rest.len() { next as u16 } else { 0 };
+            self.len -= 1;
+        }
+        self.len > 0 && self.front >= floor
     }
 
     /// Drops items from the back, or adds ones that are yet to be set.

@@ -5,7 +5,7 @@ use crate::quota::Nanos;
 /// Up to this length, searching from the front is quicker than working out where to start.
 const SHORT: usize = 32;
 /// A steady key's log loses one entry between calls, or none, or two.
-const NEAR: usize = 3;
+pub(super) const NEAR: usize = 3;
 
 /// The first index in `start..end` where `reached` holds, or `end`. Once true, it must stay true.
 ///

@@ -42,6 +42,15 @@ impl Clock {
         }
     }
 
+    /// The time, for clocks that are read together. They share one reading of Tokio's.
+    #[inline]
+    pub(super) fn now_with(&self, shared: &mut Option<Instant>) -> Nanos {
+        match self {
+            Self::Tokio { start } => Self::nanos(*shared.get_or_insert_with(Instant::now) - *start),
+            Self::Custom(read) => read(),
+        }
+    }
+
     #[inline]
     fn nanos(time: Duration) -> Nanos {
         time.as_secs().min(Self::LAST_SECOND) * 1_000_000_000 + Nanos::from(time.subsec_nanos())

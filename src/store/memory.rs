@@ -1,13 +1,16 @@
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::clock::Clock;
 use super::table::{Entry, Table};
 use super::{Check, Extended, LogId, Receipt, Reply, Store, Tally};
 use crate::log::{Log, Stamp};
 use crate::quota::Nanos;
-use crate::{Decision, Quota, Usage};
+use crate::{Decision, Error, Quota, Usage};
 
 pub(super) const DEFAULT_MAX_BYTES: usize = 512 << 20;
 
@@ -80,6 +83,70 @@ impl Default for MemoryStore {
 }
 
 impl MemoryStore {
+    /// `store` by its own type, if it is one of these. Its calls can then be inlined.
+    pub(crate) fn behind(store: &dyn Store) -> Option<&Self> {
+        let store: &dyn Any = store;
+        store.downcast_ref().or_else(|| Self::behind(&**store.downcast_ref::<Arc<dyn Store>>()?))
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_now(
+        &self,
+        id: LogId<'_>,
+        quota: &Quota,
+        cost: u64,
+    ) -> Result<(Decision, Receipt), Error> {
+        let reading = self.clock.now();
+        let mut entry = self.table.entry(id.in_process(), reading);
+        let now = entry.now;
+        if let Some(log) = entry.known()
+            && let Some(decision) = log.decide_plain(quota, cost, now)
+        {
+            if decision.is_allowed() {
+                log.record_plain(now);
+            }
+            return Ok(answer(decision, log.stamp(now), reading));
+        }
+        // If that call wrote this one's result, the fast path's would go through memory too.
+        let (decision, receipt) = self.check_in_full(entry, (quota, cost), reading)?;
+        Ok((decision, receipt))
+    }
+
+    /// Admits a check if it has room and the `others` of its group are admitted, which happens
+    /// under this key's lock. Otherwise it records nothing. It also gives up where it would have to
+    /// wait for the lock, or to add the key.
+    ///
+    /// [`Self::keep_to_the_cap`] comes next, once the whole group is done.
+    #[inline(always)]
+    pub(crate) fn admit_with(
+        &self,
+        Check { log: id, quota, cost }: Check<'_>,
+        instant: &mut Option<Instant>,
+        others: impl FnOnce(&mut Option<Instant>) -> bool,
+    ) -> Option<(Decision, Receipt)> {
+        let reading = self.clock.now_with(instant);
+        let mut entry = self.table.try_entry(id.in_process(), reading)?;
+        let now = entry.now;
+        let log = entry.known()?;
+        if let Some(decision) = log.decide_plain(quota, cost, now) {
+            (decision.is_allowed() && others(instant)).then(|| log.record_plain(now))?;
+            return Some(answer(decision, log.stamp(now), reading));
+        }
+        entry.force_known(|log, now| {
+            let decision = log.count(quota, cost, now);
+            let is_admitted = decision.is_allowed() && log.banned_until() <= now && others(instant);
+            is_admitted.then(|| log.force_record(quota, cost, now))?;
+            Some(answer(decision, log.stamp(now), reading))
+        })?
+    }
+
+    #[inline]
+    pub(crate) fn keep_to_the_cap(&self) {
+        if !self.table.may_grow(0) {
+            self.table.keep_to_the_cap(self.clock.now());
+        }
+    }
+
     fn entry(&self, id: LogId<'_>) -> Entry<'_, Log> {
         self.table.entry(id.in_process(), self.clock.now())
     }
@@ -90,11 +157,11 @@ impl MemoryStore {
         entry: Entry<'_, Log>,
         (quota, cost): (&Quota, u64),
         reading: Nanos,
-    ) -> Reply<(Decision, Receipt)> {
-        Reply::Ready(entry.update(quota, |log, now| {
+    ) -> Result<(Decision, Receipt), Error> {
+        entry.update(quota, |log, now| {
             let decision = log.check(quota, cost, now, &|bytes| self.table.may_grow(bytes))?;
             Ok(answer(decision, log.stamp(now), reading))
-        }))
+        })
     }
 }
 
@@ -108,15 +175,7 @@ fn answer(decision: Decision, stamp: Stamp, reading: Nanos) -> (Decision, Receip
 
 impl Store for MemoryStore {
     fn check(&self, id: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
-        let reading = self.clock.now();
-        let mut entry = self.table.entry(id.in_process(), reading);
-        let now = entry.now;
-        if let Some(log) = entry.known()
-            && let Some(decision) = log.check_plain(quota, cost, now)
-        {
-            return Reply::Ready(Ok(answer(decision, log.stamp(now), reading)));
-        }
-        self.check_in_full(entry, (quota, cost), reading)
+        Reply::Ready(self.check_now(id, quota, cost))
     }
 
     fn refund(&self, id: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
@@ -148,6 +207,7 @@ impl Store for MemoryStore {
 }
 
 impl Extended for MemoryStore {
+    #[inline]
     fn id(&self) -> usize {
         Arc::as_ptr(&self.table).addr()
     }

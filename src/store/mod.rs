@@ -14,6 +14,7 @@ pub(crate) mod memory;
 pub(crate) mod redis;
 mod table;
 
+use std::any::Any;
 use std::fmt;
 use std::future::{Future, IntoFuture};
 use std::pin::Pin;
@@ -62,7 +63,7 @@ use crate::{Decision, Error, Quota, Usage};
 ///
 /// let limiter = Limiter::with_store("api", Quota::per_minute(100), Counting::default());
 /// ```
-pub trait Store: Send + Sync + 'static {
+pub trait Store: Any + Send + Sync {
     /// Decides and, if the request is admitted, records it, in one atomic step.
     ///
     /// Any check, admitted or not, keeps the log's entries for as long as its quota counts them.
@@ -129,6 +130,15 @@ impl<T> Reply<T> {
     /// Boxes a future as [`Reply::Later`].
     pub fn later(answer: impl Future<Output = Result<T, Error>> + Send + 'static) -> Self {
         Self::Later(Box::pin(answer))
+    }
+
+    /// What awaiting it gives, with no box for an answer that is ready.
+    #[inline]
+    pub(crate) async fn answer(self) -> Result<T, Error> {
+        match self {
+            Self::Ready(answer) => answer,
+            Self::Later(answer) => answer.await,
+        }
     }
 
     #[inline]

@@ -208,7 +208,12 @@ fn main() {
             ("an estimate, settled up or down", Work::Settling),
             ("a slot, taken and freed", Work::Slot),
         ] {
+            let is_wanted = |Setting { is_layer, clients, .. }: &Setting| {
+                let interface = if *is_layer { "layer" } else { "Limiter" };
+                wanted(&format!("{store}/{name}/{interface}/{} keys", clients.len()))
+            };
             let cell = |setting: &Setting| match work {
+                _ if !is_wanted(setting) => String::new(),
                 Work::ProxyHeader | Work::Routes | Work::Rules if !setting.is_layer => {
                     String::new()
                 }
@@ -219,7 +224,7 @@ fn main() {
                     format!("{:.2}", ours / plain)
                 }
             };
-            if wanted(&format!("{store}/{name}")) {
+            if settings.iter().any(is_wanted) {
                 println!("| {name} | {} |", settings.each_ref().map(cell).join(" | "));
             }
         }

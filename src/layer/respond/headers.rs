@@ -1,11 +1,12 @@
 //! The rate limit headers.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use super::caching;
 use super::report::Report;
 use super::text::{Text, number_header, whole_millis, whole_seconds};
 use crate::Decision;
@@ -47,75 +48,90 @@ pub enum Headers {
     OpenAi,
 }
 
+/// [`write()`] for an admitted request, whose response a cache might serve to other clients.
+#[inline(always)]
+pub(crate) fn write_unless_shared(
+    reports: &mut [Report<'_>],
+    allows_guessing: bool,
+    headers: &mut HeaderMap,
+) {
+    if !caching::may_be_shared(headers, allows_guessing) {
+        write(reports, headers);
+    }
+}
+
 /// Writes each limit's fields, in its own style.
+#[inline(always)]
 pub(crate) fn write(reports: &mut [Report<'_>], headers: &mut HeaderMap) {
     if reports.iter().any(|report| ietf_keys(report.style).is_some()) {
         write_ietf(reports, headers);
     }
-    for report in reports {
-        match report.style {
-            Headers::XRateLimit => write_legacy(report, headers),
-            Headers::OpenAi => write_openai(report, headers),
-            Headers::Draft11 | Headers::Draft12 | Headers::None => {}
-        }
+    let legacy = reports.iter().filter(|report| report.style == Headers::XRateLimit);
+    if let Some(tightest) = legacy.min_by_key(|report| tightness(&report.decision)) {
+        write_legacy(tightest, headers);
+    }
+    for report in reports.iter().filter(|report| report.style == Headers::OpenAi) {
+        write_openai(report, headers);
     }
 }
 
 /// What a draft calls the remaining units and the reset time.
-fn ietf_keys(style: Headers) -> Option<(&'static str, &'static str)> {
+#[inline]
+fn ietf_keys(style: Headers) -> Option<(&'static [u8; 3], &'static [u8; 3])> {
     match style {
-        Headers::Draft11 => Some((";r=", ";t=")),
-        Headers::Draft12 => Some((";a=", ";w=")),
+        Headers::Draft11 => Some((b";r=", b";t=")),
+        Headers::Draft12 => Some((b";a=", b";w=")),
         _ => None,
     }
 }
 
+#[inline(always)]
 fn write_ietf(reports: &mut [Report<'_>], headers: &mut HeaderMap) {
     let mut text = Text::new();
     // A pass over a response's few names is quicker than hashing this one.
     let has_policy = headers.keys().any(|name| name == POLICY);
     for report in reports.iter_mut().filter(|report| ietf_keys(report.style).is_some()) {
         while has_policy && is_name_taken(report, headers) {
-            report.copy += report.namesakes;
+            report.copy += u32::from(report.namesakes);
         }
     }
-    let ready_made = match *reports {
-        [Report { policy: Some(kept), copy: 1, .. }] => {
-            *kept.get_or_init(|| policies(reports, &mut Text::new()).intern())
-        }
-        _ => None,
-    };
+    let ready_made = if let [only] = &*reports { only.texts() } else { None };
     let policy = match ready_made {
-        Some(policy) => HeaderValue::from_maybe_shared(Bytes::from_static(policy)).ok(),
-        None => policies(reports, &mut text).take_header(),
+        Some(texts) => texts.policy.clone(),
+        None => {
+            let in_a_draft = reports.iter().filter(|report| ietf_keys(report.style).is_some());
+            in_a_draft.for_each(|report| push_policy(report, &mut text));
+            text.take_header()
+        }
     };
     append(headers, POLICY, policy);
 
     for report @ Report { decision, .. } in &*reports {
         let Some((remaining, reset)) = ietf_keys(report.style) else { continue };
         report.push_name(text.next_item(), decision.window);
-        text.push(remaining).number(decision.remaining);
+        text.push_bytes(remaining).number(decision.remaining);
         if decision.has_reset() {
-            text.push(reset).number(whole_seconds(decision.wait));
+            text.push_bytes(reset).number(whole_seconds(decision.wait));
         }
     }
     append(headers, STATE, text.take_header());
 }
 
-fn policies<'a>(reports: &[Report<'_>], text: &'a mut Text) -> &'a mut Text {
-    for report in reports.iter().filter(|report| ietf_keys(report.style).is_some()) {
-        for window in report.quota.windows() {
-            report.push_name(text.next_item(), window.length);
-            text.push(";q=").number(window.limit);
-            if report.quota.is_in_flight() {
-                text.push(";qu=\"concurrent-requests\"");
-            } else if window.length().subsec_nanos() == 0 {
-                // The draft has no way to state a window that is not whole seconds.
-                text.push(";w=").number(window.length().as_secs());
-            }
+pub(super) fn push_policy(report: &Report<'_>, text: &mut Text) {
+    if let Some(policy) = report.texts().and_then(|texts| texts.policy.as_ref()) {
+        text.next_item().push_bytes(policy.as_bytes());
+        return;
+    }
+    for window in report.quota.windows() {
+        report.push_name(text.next_item(), window.length);
+        text.push(";q=").number(window.limit);
+        if report.quota.is_in_flight() {
+            text.push(";qu=\"concurrent-requests\"");
+        } else if window.length().subsec_nanos() == 0 {
+            // The draft has no way to state a window that is not whole seconds.
+            text.push(";w=").number(window.length().as_secs());
         }
     }
-    text
 }
 
 /// Whether an inner layer has used one of this limit's names.
@@ -135,7 +151,14 @@ fn number_in(headers: &HeaderMap, name: &HeaderName) -> Option<u64> {
     headers.get(name)?.to_str().ok()?.parse().ok()
 }
 
+/// The least room, and then the latest reset, comes first. No reset is the latest of all.
+fn tightness(decision: &Decision) -> (u64, Reverse<u64>) {
+    let reset = if decision.has_reset() { whole_seconds(decision.wait) } else { u64::MAX };
+    (decision.remaining, Reverse(reset))
+}
+
 /// These fields hold one limit, so of several the tightest speaks.
+#[inline(always)]
 fn write_legacy(Report { decision, .. }: &Report<'_>, headers: &mut HeaderMap) {
     let reset = whole_seconds(decision.wait);
     let other_is_tighter = number_in(headers, &X_REMAINING).is_some_and(|other| {

@@ -1,33 +1,55 @@
 //! The decisions of a request's limits, with the names that a response gives them.
 
-use std::sync::OnceLock;
-
-use super::headers::Headers;
+use super::headers::{self, Headers};
 use super::text::Text;
+use crate::description::{Description, Texts};
 use crate::few::Few;
-use crate::limiter::Group;
-use crate::quota::Nanos;
+use crate::limiter::{Group, Part};
+use crate::quota::{Nanos, Window};
 use crate::{Decision, Quota};
 
 /// One limit's decision, with what it takes to describe it.
 pub(crate) struct Report<'a> {
     pub(super) limiter: &'a str,
     pub(super) quota: &'a Quota,
-    pub(super) decision: &'a Decision,
+    pub(super) decision: Decision,
     pub(super) style: Headers,
-    /// Where its policy can be kept for the next response.
-    pub(super) policy: Option<&'a OnceLock<Option<&'static [u8]>>>,
+    description: Option<&'static Description>,
     /// Which of the limits with this name it is, from 1.
-    pub(super) copy: u64,
+    pub(super) copy: u32,
     /// How many limits of its group have this name.
-    pub(super) namesakes: u64,
+    pub(super) namesakes: u16,
 }
 
-impl Report<'_> {
+impl<'a> Report<'a> {
+    #[inline(always)]
+    fn new(limiter: &'a str, quota: &'a Quota, decision: Decision, style: Headers) -> Self {
+        Self { limiter, quota, decision, style, description: None, copy: 1, namesakes: 1 }
+    }
+
+    #[inline(always)]
+    fn described(description: &'static Description, decision: Decision, style: Headers) -> Self {
+        let report = Self::new(&description.name, &description.quota, decision, style);
+        Self { description: Some(description), ..report }
+    }
+
+    /// The ready-made parts of its headers, unless it has none or has had to change its name.
+    #[inline]
+    pub(super) fn texts(&self) -> Option<&'static Texts> {
+        Some(&self.description.filter(|_| self.copy == 1)?.texts)
+    }
+
     /// A window's quoted name: `"api"` alone, or `"api-1s"` and `"api-1d"` for several. A name that
     /// another limit has becomes `"api-2"`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push_name(&self, text: &mut Text, window: Nanos) {
+        match self.texts().and_then(|texts| texts.names.get(place_of(self.quota, window))) {
+            Some(name) => _ = text.push_bytes(name),
+            None => self.write_name(text, window),
+        }
+    }
+
+    fn write_name(&self, text: &mut Text, window: Nanos) {
         text.push("\"").escaped(self.limiter);
         self.push_copy(text);
         if self.quota.windows().len() > 1 {
@@ -39,30 +61,101 @@ impl Report<'_> {
     #[inline]
     pub(super) fn push_copy(&self, text: &mut Text) {
         if self.copy > 1 {
-            text.push("-").number(self.copy);
+            text.push("-").number(self.copy.into());
         }
     }
 }
 
-/// A report for each enforced limit that has a decision, and for each log once. `style` is that of
-/// the layer with this place.
+/// Which of the quota's windows has this length. A decision in flight gives its only one none.
+#[inline(always)]
+fn place_of(quota: &Quota, window: Nanos) -> usize {
+    quota.windows().iter().position(|it| it.length == window).unwrap_or(0)
+}
+
+#[inline]
+pub(crate) fn description(part: &Part) -> Option<&'static Description> {
+    part.has_first_quota().then(|| part.limiter.description(describe))?
+}
+
+pub(crate) fn describe(limiter: &str, quota: &Quota) -> Texts {
+    let report = Report::new(limiter, quota, Decision::UNLIMITED, Headers::default());
+    let name = |window: &Window| {
+        let mut text = Text::new();
+        report.write_name(&mut text, window.length);
+        text.as_bytes().into()
+    };
+    let mut policy = Text::new();
+    headers::push_policy(&report, &mut policy);
+    Texts { policy: policy.leak_header(), names: quota.windows().iter().map(name).collect() }
+}
+
+/// The report of a lone limit that has admitted a request, in half the size.
+pub(crate) struct Brief {
+    description: &'static Description,
+    remaining: u64,
+    wait: Nanos,
+    /// The place of the window that the decision describes.
+    window: u8,
+    style: Headers,
+}
+
+impl Brief {
+    /// `decision` is an admission by the description's windows.
+    #[inline(always)]
+    pub(crate) fn new(
+        description: &'static Description,
+        decision: &Decision,
+        style: Headers,
+    ) -> Self {
+        let window = place_of(&description.quota, decision.window) as u8;
+        Self { description, remaining: decision.remaining, wait: decision.wait, window, style }
+    }
+
+    #[inline(always)]
+    pub(crate) fn expand(&self) -> Report<'static> {
+        let Self { description, remaining, wait, window, style } = *self;
+        let Window { limit, length, .. } = description.quota.windows()[usize::from(window)];
+        let decision = Decision { limit, window: length, remaining, wait, flags: 0 };
+        Report::described(description, decision, style)
+    }
+}
+
+/// The enforced limits that have a decision, and each log once.
+#[inline(always)]
+fn reported<'a, 'g>(group: &'a Group<'g>) -> impl Iterator<Item = (&'a Part<'g>, &'a Decision)> {
+    let parts = group.parts().iter().filter(|part| !part.is_dry_run && !part.is_repeat());
+    parts.filter_map(|part| Some((part, part.decision()?)))
+}
+
+/// `style` is that of the layer with this place.
 #[inline(always)]
 pub(crate) fn of<'a>(group: &'a Group, style: impl Fn(usize) -> Headers) -> Few<Report<'a>> {
     let mut reports = Few::Empty;
-    for part in group.parts().iter().filter(|part| !part.is_dry_run && !part.is_repeat()) {
-        let Some(decision) = part.decision() else { continue };
-        let (limiter, quota, style) = (part.limiter.name(), part.quota(), style(part.origin));
-        let policy = part.description();
-        reports.push_with(|| Report {
-            limiter,
-            quota,
-            decision,
-            style,
-            policy,
-            copy: 1,
-            namesakes: 1,
-        });
+    reports.reserve(group.parts().len());
+    for (part, decision) in reported(group) {
+        let report = Report::new(part.limiter.name(), part.quota(), *decision, style(part.origin));
+        reports.push_with(|| Report { description: description(part), ..report });
     }
+    number_namesakes(&mut reports);
+    reports
+}
+
+/// The same reports in a form that outlives the group, if every limit has a description.
+#[inline]
+pub(crate) fn lasting(
+    group: &Group,
+    style: impl Fn(usize) -> Headers,
+) -> Option<Vec<Report<'static>>> {
+    let mut reports = Vec::with_capacity(group.parts().len());
+    for (part, decision) in reported(group) {
+        reports.push(Report::described(description(part)?, *decision, style(part.origin)));
+    }
+    number_namesakes(&mut reports);
+    Some(reports)
+}
+
+#[inline(always)]
+fn number_namesakes(reports: &mut [Report<'_>]) {
     for later in 1..reports.len() {
         for earlier in 0..later {
             if reports[earlier].limiter.eq_ignore_ascii_case(reports[later].limiter) {
@@ -72,5 +165,4 @@ pub(crate) fn of<'a>(group: &'a Group, style: impl Fn(usize) -> Headers) -> Few<
             }
         }
     }
-    reports
 }

@@ -1,7 +1,6 @@
 //! Builds header values and bodies without `fmt`, which would cost more than the decision.
 
-use std::collections::BTreeSet;
-use std::sync::{LazyLock, Mutex};
+use std::sync::LazyLock;
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue};
@@ -27,8 +26,13 @@ impl Text {
 
     #[inline(always)]
     pub(super) fn push(&mut self, text: &str) -> &mut Self {
+        self.push_bytes(text.as_bytes())
+    }
+
+    #[inline(always)]
+    pub(super) fn push_bytes(&mut self, text: &[u8]) -> &mut Self {
         match self.short.get_mut(self.len..self.len + text.len()) {
-            Some(room) => room.copy_from_slice(text.as_bytes()),
+            Some(room) => room.copy_from_slice(text),
             None => self.push_long(text),
         }
         self.len += text.len();
@@ -36,11 +40,11 @@ impl Text {
     }
 
     #[inline]
-    fn push_long(&mut self, text: &str) {
+    fn push_long(&mut self, text: &[u8]) {
         if self.len <= SHORT {
             self.move_to_heap();
         }
-        self.long.extend_from_slice(text.as_bytes());
+        self.long.extend_from_slice(text);
     }
 
     #[inline(never)]
@@ -49,7 +53,7 @@ impl Text {
         self.long.extend_from_slice(&self.short[..self.len]);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn number(&mut self, number: u64) -> &mut Self {
         self.push(itoa::Buffer::new().format(number))
     }
@@ -122,15 +126,9 @@ impl Text {
         [start.as_bytes(), self.as_bytes()].concat().into()
     }
 
-    /// A copy that is never freed, so that a header can use it with no allocation or reference
-    /// count. Equal texts share one, and after ten thousand different ones there are no more.
-    pub(super) fn intern(&self) -> Option<&'static [u8]> {
-        static INTERNED: Mutex<BTreeSet<&[u8]>> = Mutex::new(BTreeSet::new());
-        let mut interned = INTERNED.lock().ok()?;
-        if interned.len() < 10_000 && !interned.contains(self.as_bytes()) {
-            interned.insert(self.as_bytes().to_vec().leak());
-        }
-        interned.get(self.as_bytes()).copied()
+    /// A header that is never freed, so that its clones need no reference count.
+    pub(super) fn leak_header(&self) -> Option<HeaderValue> {
+        HeaderValue::from_maybe_shared(Bytes::from_static(self.as_bytes().to_vec().leak())).ok()
     }
 
     /// Copies the text out and starts afresh. Sharing one buffer costs more in reference counts.

@@ -92,6 +92,21 @@ impl Fallback {
         self.visit(id, |known, _| known.cover_loss());
     }
 
+    /// Fast path: [`Self::decide`] for one check of a known key, unless Redis may have lost its log.
+    pub(super) fn confirm_known(&self, check: &LocalCheck, heard: &Heard<'_>) -> Option<Verdict> {
+        let reading = self.clock.now();
+        let verdict = self.table.entry(check.id, reading).force_known(|known, now| {
+            let verdict =
+                (!known.notices_loss(heard.sighting)).then(|| known.confirm(check, heard, now))?;
+            if verdict.decision.is_allowed() {
+                known.admitted(check, Some(heard.sighting.time), now);
+            }
+            Some(verdict)
+        });
+        self.table.keep_to_the_cap(reading);
+        verdict?
+    }
+
     /// Decides a group, and records it if all of it is admitted. What was `heard` from Redis stands
     /// unless a log is incomplete. If nothing was, this replica decides alone.
     pub(super) fn decide(

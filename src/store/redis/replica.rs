@@ -198,6 +198,11 @@ impl Replica {
             };
             return checks.iter().zip(answers).map(from_redis).collect();
         };
+        if let ([check], [answer], true) = (checks, answers, call.may_charge)
+            && let Some(verdict) = fallback.confirm_known(check, &answer.heard())
+        {
+            return Few::One(verdict);
+        }
         for (((key, _), check), answer) in call.requests.iter().zip(checks).zip(answers) {
             if fallback.notices_loss(check.id, answer.sighting()) {
                 Box::pin(self.explain_loss(fallback, check.id, key)).await;

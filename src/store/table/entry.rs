@@ -23,7 +23,24 @@ impl<V: Expiring> Table<V> {
         self.sweep_if_due(reading);
         let hash = self.hasher.hash_one(id.bits);
         // The shard's own table uses the highest bits.
-        let mut shard = self.lock(hash as usize);
+        self.entry_in(self.lock(hash as usize), (id, hash), reading)
+    }
+
+    /// The same for a caller who may hold other locks, and so must neither wait nor sweep.
+    #[inline(always)]
+    pub(in crate::store) fn try_entry(&self, id: LocalId, reading: Nanos) -> Option<Entry<'_, V>> {
+        let hash = self.hasher.hash_one(id.bits);
+        let shard = self.shards[self.shard_index(hash as usize)].0.try_lock()?;
+        (!self.is_sweep_due(reading)).then(|| self.entry_in(shard, (id, hash), reading))
+    }
+
+    #[inline(always)]
+    fn entry_in<'a>(
+        &'a self,
+        mut shard: SpinMutexGuard<'a, Shard<V>>,
+        (id, hash): (LocalId, u64),
+        reading: Nanos,
+    ) -> Entry<'a, V> {
         let (now, at) = (shard.advance_to(reading), shard.find(hash, id.bits));
         Entry { table: self, shard, id, at, now }
     }
@@ -94,6 +111,16 @@ impl<V: Expiring> Entry<'_, V> {
     #[inline]
     pub(in crate::store) fn known(&mut self) -> Option<&mut V> {
         self.at.map(|at| self.shard.value(at))
+    }
+
+    /// Runs `change` on a known key's value. It may allocate freely, so [`Table::keep_to_the_cap`]
+    /// must follow once no lock is held.
+    #[inline]
+    pub(in crate::store) fn force_known<R>(
+        &mut self,
+        change: impl FnOnce(&mut V, Nanos) -> R,
+    ) -> Option<R> {
+        Some(self.resize(self.at?, change))
     }
 
     /// Runs `change` on the key's value. While it finds no room, others are evicted and it runs

@@ -77,17 +77,21 @@ impl<V: Expiring> Table<V> {
         }
 
         drop(locks);
-        while !self.may_grow(0) && self.make_room(now).is_ok() {}
+        self.keep_to_the_cap(now);
         result
     }
 
     /// [`Self::update_all`] for one key, and a change that must not fail for lack of room.
+    #[inline]
     pub(in crate::store) fn force<R>(
         &self,
         key: (LocalId, &[Window]),
         reading: Nanos,
-        change: impl FnOnce(&mut V, Nanos) -> R,
+        mut change: impl FnMut(&mut V, Nanos) -> R,
     ) -> R {
-        self.update_all([key].into_iter(), reading, |one, now| change(&mut one[0].value, now))
+        let known = self.entry(key.0, reading).force_known(&mut change);
+        known.inspect(|_| self.keep_to_the_cap(reading)).unwrap_or_else(|| {
+            self.update_all([key].into_iter(), reading, |one, now| change(&mut one[0].value, now))
+        })
     }
 }

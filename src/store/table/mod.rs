@@ -35,6 +35,9 @@ const SWEEP_ROUND: Nanos = 30_000_000_000;
 const SWEEP_CATCH_UP: usize = 8;
 /// The shared counters come on top of the cap, and take up to this fraction of it.
 const OVERFLOW_SHARE: usize = 5;
+/// Small tables may take this fraction of the cap, and this much, to stay mostly empty.
+const SPARE_SHARE: usize = 128;
+const MAX_SPARE_BYTES: usize = 4 << 20;
 
 pub(super) struct Table<V: Expiring> {
     shards: Box<[Padded<Lock<Shard<V>>>]>,
@@ -61,8 +64,9 @@ pub(super) struct Padded<T>(pub(super) T);
 impl<V: Expiring> Table<V> {
     pub(super) fn new(max_bytes: usize) -> Self {
         let shards = (max_bytes / BYTES_PER_SHARD).clamp(1, MAX_SHARDS).next_power_of_two();
+        let spare_bytes = (max_bytes / SPARE_SHARE).min(MAX_SPARE_BYTES) / shards;
         Self {
-            shards: (0..shards).map(|_| Padded(Lock::new(Shard::new()))).collect(),
+            shards: (0..shards).map(|_| Padded(Lock::new(Shard::new(spare_bytes)))).collect(),
             hasher: RandomState::default(),
             max_bytes,
             next_sweep: AtomicU64::new(0),
@@ -86,6 +90,7 @@ impl<V: Expiring> Table<V> {
         (0..self.shards.len()).map(|index| self.lock(index).len()).sum()
     }
 
+    #[inline]
     pub(super) fn may_grow(&self, bytes: usize) -> bool {
         self.bytes.0.load(Relaxed).saturating_add(bytes) <= self.max_bytes
     }
@@ -101,8 +106,13 @@ impl<V: Expiring> Table<V> {
     }
 
     #[inline]
+    fn is_sweep_due(&self, reading: Nanos) -> bool {
+        reading >= self.next_sweep.load(Relaxed)
+    }
+
+    #[inline]
     fn sweep_if_due(&self, reading: Nanos) {
-        if reading >= self.next_sweep.load(Relaxed) {
+        if self.is_sweep_due(reading) {
             self.sweep(reading);
         }
     }
@@ -124,6 +134,12 @@ impl<V: Expiring> Table<V> {
             shard.advance_to(now);
             self.account(&mut shard, |shard| shard.sweep(0, &self.hasher));
         }
+    }
+
+    /// Makes others give way to a change that has allocated without asking.
+    #[inline]
+    pub(super) fn keep_to_the_cap(&self, now: Nanos) {
+        while !self.may_grow(0) && self.make_room(now).is_ok() {}
     }
 
     /// Frees some memory in the next shard that can spare any.
@@ -192,7 +208,7 @@ impl<V: Expiring> Table<V> {
 impl<V: Expiring> Drop for Table<V> {
     fn drop(&mut self) {
         for index in 0..self.shards.len() {
-            self.account(&mut self.lock(index), |shard| *shard = Shard::new());
+            self.account(&mut self.lock(index), |shard| *shard = Shard::new(0));
         }
     }
 }

@@ -28,6 +28,8 @@ pub(super) struct Shard<V> {
     /// One for each slot. Only evictions read them, so they stay out of the slots' cache lines.
     labels: Box<[Label]>,
     overflow: Overflow,
+    /// Below this many slots, two thirds stay empty. A probe then rarely needs a second step.
+    sparse_slots: usize,
 }
 
 /// Aligned so that a log and its key are fetched together.
@@ -41,22 +43,13 @@ struct Slot<V> {
 /// Ids are masked with 128 secret bits, so no key has this one.
 const EMPTY: u128 = 0;
 
-/// The most keys in a table of this size. Past 85%, probes grow long; and one slot must stay empty
-/// to end them.
-fn most_keys(slots: usize) -> usize {
-    slots * 17 / 20
-}
-
-/// The size of a new table for this many keys, which leaves it 72% full.
-fn slots_for(keys: usize) -> usize {
-    (keys * 25).div_ceil(18)
-}
-
 impl<V: Expiring> Shard<V> {
     const SLOT_BYTES: usize = size_of::<Slot<V>>() + size_of::<Label>();
 
-    pub(super) fn new() -> Self {
+    /// Up to `spare_bytes` go to making a small table quick.
+    pub(super) fn new(spare_bytes: usize) -> Self {
         Self {
+            sparse_slots: spare_bytes / Self::SLOT_BYTES,
             slots: Box::default(),
             latest: 0,
             len: 0,
@@ -122,12 +115,23 @@ impl<V: Expiring> Shard<V> {
         &mut self.slots[at].value
     }
 
+    /// Past 85%, probes grow long; and one slot must stay empty to end them.
+    fn most_keys(&self) -> usize {
+        let slots = self.slots.len();
+        if slots < self.sparse_slots { slots / 3 } else { slots * 17 / 20 }
+    }
+
+    /// The size of a new table for this many keys, which leaves a large one 72% full.
+    fn slots_for(&self, keys: usize) -> usize {
+        (keys * 25).div_ceil(18).max(self.sparse_slots.min((keys * 4).saturating_sub(2)))
+    }
+
     /// The bytes that the shard must grow by to take one more key.
     pub(super) fn growth(&self) -> usize {
-        if self.len < most_keys(self.slots.len()) {
+        if self.len < self.most_keys() {
             return 0;
         }
-        (slots_for(self.len + 1) - self.slots.len()) * Self::SLOT_BYTES
+        (self.slots_for(self.len + 1) - self.slots.len()) * Self::SLOT_BYTES
     }
 
     pub(super) fn insert(
@@ -138,7 +142,7 @@ impl<V: Expiring> Shard<V> {
         hasher: &RandomState,
     ) {
         if self.growth() > 0 {
-            self.rebuild(slots_for(self.len + 1), hasher);
+            self.rebuild(self.slots_for(self.len + 1), hasher);
         }
         self.expect_expiry(expiry);
         self.value_bytes += value.heap_bytes();
@@ -216,6 +220,6 @@ impl<V: Expiring> Shard<V> {
 
     /// Closes the gaps that keys have left, which would end a probe too early.
     fn compact(&mut self, hasher: &RandomState) {
-        self.rebuild(slots_for(self.len).min(self.slots.len()), hasher);
+        self.rebuild(self.slots_for(self.len).min(self.slots.len()), hasher);
     }
 }

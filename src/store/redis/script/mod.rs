@@ -6,7 +6,6 @@ mod eviction;
 mod reply;
 mod request;
 
-use std::fmt::Write;
 use std::sync::LazyLock;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -62,9 +61,14 @@ const TTL_MARGIN_MILLIS_CUSTOM_CLOCK: u64 = 60_000;
 
 /// The name of a log's Redis key.
 pub(super) fn key_name(prefix: &str, log: LogId<'_>) -> String {
+    // `format!` would take a fifth of a call's time in this process.
+    let digest = log.digest();
+    let digit = |at: usize| b"0123456789abcdef"[(digest >> (124 - 4 * at)) as usize % 16];
+    let digits: [u8; 32] = std::array::from_fn(digit);
     let mut name = String::with_capacity(prefix.len() + log.limiter().len() + 40);
-    let limiter = utf8_percent_encode(log.limiter(), ESCAPED_IN_NAMES);
-    let _infallible = write!(name, "{prefix}{NAME_VERSION}:{limiter}:{:032x}", log.digest());
+    name.extend([prefix, NAME_VERSION, ":"]);
+    name.extend(utf8_percent_encode(log.limiter(), ESCAPED_IN_NAMES));
+    name.extend([":", str::from_utf8(&digits).unwrap_or_default()]);
     name
 }
 

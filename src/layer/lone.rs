@@ -1,0 +1,65 @@
+//! Fast path for a layer of one limit in memory, where every request costs 1 under the same quota.
+//! An admission then needs no group.
+
+use std::sync::Arc;
+
+use http::request;
+
+use super::Headers;
+use super::member::Member;
+use super::policy::{Policy, Verdict};
+use super::respond::caching;
+use super::respond::report::{self, Brief};
+use super::sequel::Sequel;
+use crate::description::Description;
+use crate::limiter::Group;
+
+/// The limiter's description, if a policy of this member alone can take the fast path.
+pub(super) fn description(member: &Member) -> Option<&'static Description> {
+    let is_plain = !member.has_hooks()
+        && !member.routes_only
+        && member.routes.is_empty()
+        && !member.dry_run
+        && member.max_wait.is_zero()
+        && member.refund_if.is_none();
+    is_plain.then(|| member.limiter.description(report::describe))?
+}
+
+impl Policy {
+    /// `None` if the request must take the general path, and then nothing has been done.
+    #[inline(always)]
+    pub(super) fn judge_lone(self: &Arc<Self>, request: &mut request::Parts) -> Option<Verdict> {
+        let (description, member) = (self.lone?, &self.members()[0]);
+        let check = member.limiter.plain_check()?;
+        let key = match member.extractor.extract(request) {
+            Ok(key) => key,
+            Err(error) => {
+                member.log_error(&description.name, &error);
+                return Some(self.fail(request, member, error));
+            }
+        };
+        let decision = match check.of(key) {
+            Ok(decision) if decision.is_allowed() => decision,
+            answer => {
+                let mut group = Group::new();
+                group.add(&member.limiter, key).answer = Some(answer);
+                return Some(self.judge_refusal(request, &mut group));
+            }
+        };
+        member.announce(request, (&description.name, 1), &decision);
+        request.extensions.insert(key);
+        request.extensions.insert(decision);
+        Some(Verdict::Pass(match member.headers {
+            Headers::None => Sequel::Nothing,
+            style => Sequel::OneReport {
+                report: Brief::new(description, &decision, style),
+                allows_guessing: caching::allows_guessing(request),
+            },
+        }))
+    }
+
+    #[inline(never)]
+    fn judge_refusal(self: &Arc<Self>, request: &mut request::Parts, group: &mut Group) -> Verdict {
+        self.judge(request, group)
+    }
+}

@@ -6,8 +6,8 @@ use http::{HeaderMap, request, response};
 use super::policy::Policy;
 use super::respond::{caching, headers, outcome, report};
 use super::{Headers, Meter};
+use crate::Error;
 use crate::limiter::{Boxed, Group, Part};
-use crate::{Charge, Error};
 
 /// An admitted request whose response still needs its charge: to refund it, to settle it, or for
 /// headers that are not ready-made.
@@ -91,7 +91,7 @@ impl Drop for Admission {
     fn drop(&mut self) {
         if let Some(cost) = self.meter.as_ref().and_then(Meter::close) {
             // It goes on without its future, and a failure is logged and counted.
-            drop(Charge(std::mem::replace(&mut self.group, Group::new())).settle(cost));
+            drop(self.group.settle(cost));
         }
     }
 }

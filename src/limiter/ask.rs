@@ -1,46 +1,57 @@
 use std::borrow::Cow;
-use std::fmt;
+use std::time::Duration;
 
-use super::Limiter;
-use super::part::Part;
+use super::part::{Part, Pricing};
+use super::{Group, Limiter};
 use crate::{Error, Key, Quota, Usage};
 
 /// What one request asks of one limit, from [`Limiter::ask`]. It does nothing until it is given to
 /// [`Limiter::charge_all`].
 #[must_use]
-pub struct Ask(pub(super) Part<'static>);
+#[derive(Debug)]
+pub struct Ask {
+    limiter: Limiter,
+    key: Key,
+    cost: u64,
+    pub(super) pricing: Pricing,
+    quota: Option<Box<Quota>>,
+    pub(super) max_wait: Duration,
+}
 
 impl Limiter {
     /// Asks for one unit of `key`'s budget, under this limiter's quota.
     #[inline]
     pub fn ask(&self, key: impl Into<Key>) -> Ask {
-        let mut ask = Ask(Part::new(Cow::Owned(self.clone()), key.into()));
-        ask.0.follow_limiter();
-        ask
+        let (limiter, key) = (self.clone(), key.into());
+        Ask {
+            limiter,
+            key,
+            cost: 1,
+            pricing: Pricing::Fixed,
+            quota: None,
+            max_wait: Duration::ZERO,
+        }
     }
 }
 
 impl Ask {
     /// Asks for `cost` units, which no settlement changes.
     #[inline]
-    pub fn cost(mut self, cost: u64) -> Self {
-        self.0.set_cost(cost, false);
-        self
+    pub fn cost(self, cost: u64) -> Self {
+        Self { cost, pricing: Pricing::Fixed, ..self }
     }
 
     /// Asks for `estimate` units until [`Charge::settle`](crate::Charge::settle) gives the true cost.
     #[inline]
-    pub fn estimate(mut self, estimate: u64) -> Self {
-        self.0.set_cost(estimate, true);
-        self
+    pub fn estimate(self, estimate: u64) -> Self {
+        Self { cost: estimate, pricing: Pricing::Estimate, ..self }
     }
 
     /// Judges by `quota` in place of the limiter's own, as for a paid plan. The key keeps its
     /// history.
     #[inline]
-    pub fn quota(mut self, quota: Quota) -> Self {
-        self.0.set_quota(quota);
-        self
+    pub fn quota(self, quota: Quota) -> Self {
+        Self { quota: Some(Box::new(quota)), ..self }
     }
 
     /// What the key has used of each of the quota's windows. Looking charges nothing.
@@ -56,17 +67,21 @@ impl Ask {
     /// # Ok(()) }
     /// ```
     pub async fn usage(self) -> Result<Usage, Error> {
-        let (limiter, quota) = (&self.0.limiter, self.0.quota());
+        let limiter = &self.limiter;
+        let quota = &self.quota.map_or_else(|| limiter.quota(), |quota| *quota);
         let usage = async {
             limiter.can_enforce(quota)?;
-            limiter.0.store.usage(self.0.log(), quota).await
+            limiter.0.store.usage(limiter.log(self.key, quota), quota).answer().await
         };
         usage.await.inspect_err(|error| limiter.0.counters.error(error.kind()))
     }
-}
 
-impl fmt::Debug for Ask {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Ask").field(&self.0).finish()
+    /// Makes the part in its place, since it is four times the size.
+    #[inline(always)]
+    pub(super) fn add_to(self, group: &mut Group<'static>) {
+        let part = group.parts.push_with(|| Part::new(Cow::Owned(self.limiter), self.key));
+        (part.cost, part.pricing, part.max_wait) = (self.cost, self.pricing, self.max_wait);
+        (part.has_own_quota, part.other_quota) = (self.quota.is_some(), self.quota);
+        part.follow_limiter();
     }
 }

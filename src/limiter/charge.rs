@@ -7,7 +7,10 @@ use crate::{Decision, Error, Key};
 ///
 /// Dropping it leaves its units charged, and frees its slots in flight.
 #[derive(Debug)]
-pub struct Charge(pub(crate) Group<'static>);
+pub struct Charge(
+    /// Boxed, because a charge is moved several times.
+    pub(super) Box<Group<'static>>,
+);
 
 impl Limiter {
     /// The most limits that one request can be charged to.
@@ -34,7 +37,7 @@ impl Limiter {
     /// ```
     pub async fn charge(&self, key: impl Into<Key>, cost: u64) -> Result<Charge, Error> {
         let mut ask = self.ask(key).cost(cost);
-        ask.0.pricing = Pricing::EstimateOnAnyStore;
+        ask.pricing = Pricing::EstimateOnAnyStore;
         Self::charge_all([ask]).await
     }
 
@@ -72,12 +75,13 @@ impl Limiter {
     pub fn charge_all(
         asks: impl IntoIterator<Item = Ask>,
     ) -> impl Future<Output = Result<Charge, Error>> + Send {
-        let parts = asks.into_iter().take(Self::MAX_GROUP + 1).map(|ask| ask.0);
-        let mut group = Group { parts: parts.collect() };
+        let (asks, mut group) = (asks.into_iter(), Box::new(Group::new()));
+        group.reserve(asks.size_hint().0);
+        asks.take(Self::MAX_GROUP + 1).for_each(|ask| ask.add_to(&mut group));
         async move {
             let may_wait = group.parts.iter().any(|part| !part.max_wait.is_zero());
             if let Some(later) = group.decide(may_wait) {
-                group = later.await;
+                *group = later.await;
             }
             match group.deciding_part().and_then(|part| part.answer.as_ref()) {
                 Some(Ok(_)) => Ok(Charge(group)),
@@ -118,8 +122,7 @@ impl Charge {
     ///
     /// If a store fails, or is a custom one that cannot settle. That limit's estimate then stands.
     pub fn settle(mut self, cost: u64) -> impl Future<Output = Result<(), Error>> + Send {
-        let reply = self.0.settle_where(cost, |_| true);
-        reply.answer()
+        self.0.settle(cost).answer()
     }
 
     /// [`Self::settle`] for the limiter with this name only. Later settlements and refunds leave
@@ -171,7 +174,6 @@ impl Charge {
     /// The refund starts with this call, and goes on if the future is dropped. While Redis is away
     /// it returns `Ok` at once, and is applied when Redis is back.
     pub fn refund(mut self) -> impl Future<Output = Result<(), Error>> + Send {
-        let reply = self.0.refund_where(|_| true);
-        reply.answer()
+        self.0.refund_where(|_| true).answer()
     }
 }

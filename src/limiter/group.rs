@@ -197,6 +197,11 @@ impl<'a> Group<'a> {
         all_done(self.parts.iter_mut().filter(|part| is_meant(part)).map(Part::refund))
     }
 
+    /// Starts to replace every estimate with `cost`, and to free the slots in flight.
+    pub(crate) fn settle(&mut self, cost: u64) -> Reply<()> {
+        self.settle_where(cost, |_| true)
+    }
+
     pub(super) fn settle_where(
         &mut self,
         cost: u64,

@@ -340,6 +340,7 @@ impl Limiter {
     }
 
     /// Has a refund or a settlement go on even if its reply is dropped.
+    #[inline]
     fn follow_up(&self, key: Key, reply: Reply<()>) -> Reply<()> {
         match reply {
             Reply::Ready(result) => Reply::Ready(self.corrected(key, result)),

@@ -30,13 +30,13 @@ pub(super) async fn join<T>(mut replies: Vec<Reply<T>>) -> Vec<Result<T, Error>>
 }
 
 /// One reply for all, which is the first error if there is any.
+#[inline]
 pub(super) fn all_done(replies: impl IntoIterator<Item = Reply<()>>) -> Reply<()> {
-    let mut open: Vec<_> =
-        replies.into_iter().filter(|reply| !matches!(reply, Reply::Ready(Ok(())))).collect();
-    match open.len() {
-        0 | 1 => open.pop().unwrap_or(Reply::Ready(Ok(()))),
-        _ => Reply::later(async { join(open).await.into_iter().collect() }),
-    }
+    let mut open = replies.into_iter().filter(|reply| !matches!(reply, Reply::Ready(Ok(()))));
+    let Some(first) = open.next() else { return Reply::Ready(Ok(())) };
+    let Some(second) = open.next() else { return first };
+    let open = [first, second].into_iter().chain(open).collect();
+    Reply::later(async { join(open).await.into_iter().collect() })
 }
 
 /// Awaits `call`. If the returned future is dropped first, a task sees the call through and gives

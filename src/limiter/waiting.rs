@@ -46,12 +46,12 @@ impl Limiter {
             let message = format!("a cost of {cost} can never fit in {}", self.quota());
             Error::new(ErrorKind::NeverFits, message)
         };
-        let mut ask = self.ask(key).cost(cost);
-        self.can_check(ask.0.quota())?;
-        if !ask.0.quota().can_fit(cost) {
+        let (mut ask, quota) = (self.ask(key).cost(cost), self.quota());
+        self.can_check(&quota)?;
+        if !quota.can_fit(cost) {
             return Err(never_fits());
         }
-        ask.0.max_wait = FOREVER;
+        ask.max_wait = FOREVER;
         let charge = Self::charge_all([ask]).await?;
         // The quota may have changed meanwhile.
         self.can_check(charge.0.parts[0].quota())?;

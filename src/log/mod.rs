@@ -162,7 +162,8 @@ impl Log {
             Some(_) => oldest.unwrap_or(now),
         };
         let own = Tally { used, wait_nanos: window.expiry(time) - now };
-        if self.extras.is_some() { self.with_inherited(own, window, cost, now) } else { own }
+        let inherits = self.extras.as_ref().is_some_and(|extras| extras.inherited.is_some());
+        if inherits { self.with_inherited(own, window, cost, now) } else { own }
     }
 
     #[inline]

@@ -109,6 +109,14 @@ impl Page {
         }
     }
 
+    /// The same, with a `guess` that is likely to be the answer or just before it.
+    #[inline(always)]
+    pub(super) fn first_from_near(&self, time: Nanos, guess: usize) -> usize {
+        let is_passed = (1..=self.len()).contains(&guess) && self.time(guess - 1) < time;
+        let start = if is_passed { guess } else { 0 };
+        start + first_from(time, self.len() - start, |index| self.time(start + index))
+    }
+
     /// The cost of the entries at or after `time`, and the time of the first of them.
     #[inline]
     pub(super) fn count_from(&self, time: Nanos) -> (u64, Option<Nanos>) {

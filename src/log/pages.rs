@@ -29,6 +29,8 @@ pub(super) struct Pages {
     page_bytes: usize,
     /// The page after the last that a search ended in. A window's edge stays there for many calls.
     last_found: Cell<usize>,
+    /// Where that search ended in its page. The next one usually ends just after.
+    last_index: Cell<usize>,
     /// About how many entries a sweep could save.
     slack: usize,
     /// The page that a sweep has reached.
@@ -83,7 +85,8 @@ impl Pages {
         }
         if next > self.first {
             let page = &self.pages[next - 1];
-            let index = page.first_from(time);
+            let index = page.first_from_near(time, self.last_index.get());
+            self.last_index.set(index);
             if index < page.len() {
                 return Some((next - 1, index));
             }

@@ -48,7 +48,7 @@ local function save(times, costs, from)
   local value = header_for(page) .. page.text
   if is_long then
     call('PEXPIRE', key, ttl(now + keep))
-    long.save(value)
+    long.save(value, call)
   else
     value = value .. free_space(page.width, #times)
     call('SET', key, value, 'PX', ttl(now + keep))

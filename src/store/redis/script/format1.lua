@@ -102,7 +102,7 @@ function editor.migrate(last, details)
   format_1_pages = next_page - 1
   call('LSET', open_key, '-2', final)
   local value = header_for(newest)
-  long.save(value)
+  long.save(value, call)
   if format_1_pages <= FEW_PAGES then return editor.shorten() end
   return value, paged_until
 end

@@ -38,11 +38,18 @@ local function reopen(key)
   if key == open_key then return head, paged_until end
 end
 
-local function save(value)
+-- A `write` that is held back may never happen, so then the log must be opened anew.
+local function save(value, write)
   if not rest then front, rest = nil, pages.pack_rest() end
   head, front = value, front or pack(FRONT, oldest, paged_until, units, first, next_page, oldest_at,
     (oldest + paged_until + units + first + next_page + oldest_at) % 65521)
-  call('LSET', open_key, '-1', head .. front .. rest)
+  write('LSET', open_key, '-1', head .. front .. rest)
+  if write ~= call then open_key = nil end
+end
+
+-- Whether saving will also drop pages, which cannot be held back.
+local function has_moved_on()
+  return not rest
 end
 
 -- The cost of the entries from one position up to another.
@@ -78,5 +85,5 @@ end
 
 -- `work` counts what this run has done beyond appending, in steps of about 2 µs.
 long = { open = open, reopen = reopen, save = save, expire = expire, count = count,
-  pages = with_pages, work = 0 }
+  has_moved_on = has_moved_on, pages = with_pages, work = 0 }
 

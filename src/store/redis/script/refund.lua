@@ -59,7 +59,7 @@ function editor.refund(cost, details)
   local left = at and take(newest, at, cost)
   local has_state_changed = rest == nil
   if is_long and (at or has_state_changed) then
-    long.save(at and value:sub(1, at - 1) .. left or value)
+    long.save(at and value:sub(1, at - 1) .. left or value, call)
   elseif at then
     call('SETRANGE', key, at - 1, left .. ('\255'):rep(newest.stop - at - #left))
   end

@@ -146,11 +146,11 @@ local function apply(key, value, paged_until, kind, cost, details, last)
       first = seek(value, start, at, width, time_field, now - keep - base)
       held = (at - first) / width + entries
     end
-    if entry and has_room and not (paged_until and write == hold) then
+    if entry and has_room and not (paged_until and write == hold and long.has_moved_on()) then
       -- The TTL goes first: scripts don't roll back, and an entry must not outlast its key.
       if latest < ttl_holds_from then write('PEXPIRE', key, ttl(now + keep)) end
       if paged_until then
-        long.save((shares_slot and value:sub(1, at - 1) or value) .. entry)
+        long.save((shares_slot and value:sub(1, at - 1) or value) .. entry, write)
       else
         write('SETRANGE', key, offset_of(at), entry)
       end

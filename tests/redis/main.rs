@@ -17,6 +17,8 @@ mod long_logs;
 mod migration;
 mod outages;
 mod overload;
+mod prefetch;
+mod prefetch_model;
 mod refunds;
 mod relay;
 #[cfg(feature = "serde")]
@@ -24,6 +26,7 @@ mod rules;
 mod sentinel;
 mod servers;
 mod settling;
+mod sharing;
 mod slots;
 #[path = "../support/mod.rs"]
 mod support;

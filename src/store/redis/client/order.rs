@@ -4,8 +4,8 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::job::Job;
 
-/// Puts the callers who can share a step side by side. Their steps go last, because the script's
-/// fast path ends at the first one.
+/// Puts the callers who can share a step side by side. Their steps go last, with those that take
+/// units ahead, because the script's fast paths end at the first one.
 pub(super) fn sharers_together(jobs: Vec<Job>) -> Vec<Job> {
     if jobs.len() < 3 {
         return jobs;
@@ -20,9 +20,10 @@ pub(super) fn sharers_together(jobs: Vec<Job>) -> Vec<Job> {
             if *latest < at && jobs[*latest].call.shares_step_with(&job.call) {
                 step = *latest;
             }
-            goes_last[*latest] = step < at;
+            goes_last[*latest] = false;
             *latest = step;
         }
+        goes_last[step] = step < at || job.call.takes_ahead();
         steps.push(step);
     }
     let places = steps.into_iter().map(|step| (goes_last[step], step));

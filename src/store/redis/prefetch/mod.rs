@@ -107,7 +107,13 @@ impl Prefetch {
     #[inline]
     fn find(self: &Arc<Self>, check: &Check<'_>, may_charge: bool) -> Found {
         let Check { log, quota, cost } = *check;
-        let Some(period) = self.period(quota) else { return Found::Nothing(None) };
+        let Some(period) = self.period(quota) else {
+            // The key may have units from before its quota changed.
+            if may_charge {
+                self.empty(log.in_process());
+            }
+            return Found::Nothing(None);
+        };
         let (id, now) = (log.in_process(), self.replica.settings.now());
         let mut shard = self.stocks.shard(id);
         if let Some(stock) = shard.get(id)

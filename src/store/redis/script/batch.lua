@@ -63,7 +63,7 @@ while step < #args do
     local value, ok, other = values[index], true, nil
     values[index] = nil
     if value == true then
-      -- plain.lua has answered it.
+      -- A fast path has answered it.
     elseif long and long.work > MOST_WORK and not group then
       other = { err = 'DEFERRED the run is over' }
     elseif kind <= REFUND then

@@ -51,6 +51,10 @@ impl Call {
         self.may_charge && request.kind == Kind::Check && request.amount > 0 && request.ahead == 0
     }
 
+    pub(crate) fn takes_ahead(&self) -> bool {
+        self.requests[0].1.ahead > 0
+    }
+
     pub(crate) fn shares_step_with(&self, other: &Self) -> bool {
         self.key() == other.key()
             && self.may_share()

@@ -1,6 +1,6 @@
 -- What the rule shares with the code for long logs and for rewriting.
 
-local USAGE, RECORD, BAN, REFUND, SHARED = 2, 3, 4, 5, 10
+local USAGE, RECORD, BAN, SHARED = 2, 3, 4, 10
 local SHORT_LOG, PAGE_ENTRIES, MOST_FREE = 256, 32, 24
 -- A header's `plan` has this added if entries may have been merged.
 local MAY_MERGE = 256

@@ -23,6 +23,7 @@ const SOURCE: &str = concat!(
     include_str!("start.lua"),
     include_str!("value.lua"),
     include_str!("plain.lua"),
+    include_str!("counter.lua"),
     include_str!("common.lua"),
     include_str!("rule.lua"),
     // common.lua says why these files are wrapped in functions.

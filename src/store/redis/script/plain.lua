@@ -2,8 +2,8 @@
 -- It marks the values that it has answered as `true`. If that is all of them, the run ends here,
 -- before the rest of the script has defined anything.
 
-local CHECK, FIRST_STEP = 1, 4
-if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 then
+local CHECK, REFUND, FIRST_STEP = 1, 5, 4
+if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 and args[FIRST_STEP + 11] == 0 then
   local details, last = FIRST_STEP + 5, FIRST_STEP + 4 + args[FIRST_STEP + 4]
   local wanted_keep, wanted_plan, start = args[details], args[details + 1], HEADER_BYTES + 1
   local is_only_step = last + 1 == #args

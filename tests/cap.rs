@@ -354,3 +354,15 @@ fn groups_and_settlements_keep_to_the_cap_and_count_nothing_too_low() {
     }
     assert!((0..5_000).all(|key| used(&requests, key) >= 1 && used(&tokens, key) >= 30));
 }
+
+#[test]
+fn groups_of_known_keys_that_keep_growing_keep_to_the_cap() {
+    let capped = Capped::new(256 << 10);
+    let limiters = ["a", "b"].map(|name| capped.limiter(name, "1000000/hour"));
+    for call in 0..40_000 {
+        let asks = limiters.iter().map(|limiter| limiter.ask(call % 100).cost(2));
+        assert!(Limiter::charge_all(asks).now_or_never().unwrap().unwrap().decision().is_allowed());
+        capped.assert_within_cap();
+    }
+    assert!(limiters.iter().all(|limiter| (0..100).all(|key| used(limiter, key) >= 800)));
+}

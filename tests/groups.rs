@@ -89,6 +89,25 @@ fn no_order_of_keys_deadlocks_and_a_refusal_holds_no_room() {
     assert_eq!(used(&limiter, 3).now_or_never(), Some(400));
 }
 
+#[test]
+fn racing_groups_across_memory_stores_charge_all_their_limits_or_none() {
+    let quotas = ["5000/hour", "9000/min, 90000/hour", "900000/hour @ 1s"];
+    let limiters = quotas.map(|text| Limiter::new(quota(text)));
+    let race = |first: usize| {
+        let asks = || {
+            (0..3).map(|at| (first + at) % 3).map(|at| limiters[at].ask(0).cost(1 + at as u64 / 2))
+        };
+        let charges = (0..3_000).map(|_| Limiter::charge_all(asks()).now_or_never().unwrap());
+        charges.filter(|charge| charge.as_ref().unwrap().decision().is_allowed()).count() as u64
+    };
+    let admitted = std::thread::scope(|scope| {
+        [0, 1, 2].map(|first| scope.spawn(move || race(first))).map(|racer| racer.join().unwrap())
+    });
+    assert_eq!(admitted.iter().sum::<u64>(), 5_000);
+    let used = limiters.each_ref().map(|limiter| used(limiter, 0).now_or_never().unwrap());
+    assert_eq!(used, [5_000, 5_000, 10_000]);
+}
+
 #[tokio::test(start_paused = true)]
 async fn across_stores_a_cancelled_caller_leaves_nothing_charged() {
     for other in ["1/min", "0/min"] {

@@ -242,3 +242,32 @@ async fn a_refused_head_has_no_body_on_plain_hyper_over_http2() {
     assert_eq!((head.status().as_u16(), head.body().as_str()), (429, ""));
     assert_eq!(header(&head, "content-length"), get.body().len().to_string());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_lone_limit_answers_alike_with_and_without_a_hook() {
+    let styles = [Headers::Draft11, Headers::Draft12, Headers::XRateLimit, Headers::OpenAi];
+    for style in styles.into_iter().chain([Headers::None]) {
+        for text in ["3/s", "3/s, 8/10s", "5/2s @ 500ms, ban 3s"] {
+            let limiters = [(); 2].map(|()| Limiter::new(quota(text)));
+            let [plain, hooked] = limiters
+                .clone()
+                .map(|it| SlidingWindowLayer::new(it, key::ClientIp::new()).headers(style));
+            // A refund needs the whole charge, so this layer takes no fast path.
+            let hooked = hooked.refund_if(|_| false);
+            let mut refusals = 0;
+            for call in 0..90 {
+                if call == 60 {
+                    limiters.iter().for_each(|limiter| limiter.set_quota(quota("2/s")));
+                }
+                let (a, b) = (send(&plain, request("/")).await, send(&hooked, request("/")).await);
+                assert_eq!(
+                    (a.status(), a.headers(), a.body()),
+                    (b.status(), b.headers(), b.body())
+                );
+                refusals += u32::from(a.status() == 429);
+                advance(Duration::from_millis(170)).await;
+            }
+            assert!((10..80).contains(&refusals), "{text}: {refusals}");
+        }
+    }
+}

@@ -76,6 +76,18 @@ impl Fleet {
         }
     }
 
+    /// Takes every unit as soon as it is free. After calmer demand, that shows any which was spent
+    /// later than Redis counts it.
+    async fn flood(&mut self, time: Duration, replica: usize) {
+        for _ in 0..time.as_millis() {
+            let mut before = usize::MAX;
+            while std::mem::replace(&mut before, self.units.len()) != self.units.len() {
+                self.ask(replica, 1).await;
+            }
+            self.advance(millis(1));
+        }
+    }
+
     /// Makes a replica busy, until it answers from stock.
     async fn stock_up(&mut self, replica: usize) {
         let before = self.from_stock;
@@ -107,7 +119,8 @@ async fn no_window_passes_its_limit_with_a_late_reply_and_a_replica_that_dies() 
     for (seed, (slot, prefetch)) in (1..).zip([("10ms", 100), ("250ms", 20), ("100ms", 100)]) {
         let mut fleet = Fleet::start(slot, millis(prefetch), seed).await;
         fleet.reply_late(millis(150)).await;
-        fleet.demand(secs(3), vec![0, 1, 2, 3], 3).await;
+        fleet.demand(millis(800), vec![0, 1, 2, 3], 3).await;
+        fleet.flood(millis(1_500), LATE).await;
 
         fleet.advance(secs(2));
         let before = fleet.units.len();
@@ -115,7 +128,8 @@ async fn no_window_passes_its_limit_with_a_late_reply_and_a_replica_that_dies() 
         let charged = used(&fleet.replicas[3], 0).await as usize;
         assert!(charged > fleet.units.len() - before, "it holds no units");
         drop(fleet.relays.remove(DYING));
-        fleet.demand(secs(4), vec![0, 2, 3], 1).await;
+        fleet.demand(millis(900), vec![0, 2, 3], 1).await;
+        fleet.flood(millis(1_500), 2).await;
 
         assert!(fleet.from_stock > 2 * LIMIT, "{} came from stock", fleet.from_stock);
         assert_eq!(most_in_any_window(fleet.units, secs(1)), LIMIT, "slots of {slot}");

@@ -42,6 +42,8 @@ const STORE_BUSY: u64 = NEVER_FITS << 2;
 const BANNED: u64 = NEVER_FITS << 3;
 /// For the metrics only. A custom store cannot set it, so it makes no two decisions differ.
 const STARTS_BAN: u64 = NEVER_FITS << 4;
+/// For waiters only: other replicas may hold units that they will return before the wait is over.
+const MAY_END_EARLY: u64 = NEVER_FITS << 5;
 const LOCAL: u64 = STORE_DOWN | STORE_BUSY;
 
 /// Nobody knows when a slot in flight will be free.
@@ -224,6 +226,17 @@ impl Decision {
         Self { flags: self.flags | if starts && self.is_banned() { STARTS_BAN } else { 0 }, ..self }
     }
 
+    /// Marks a refusal as one that counts units which were taken ahead.
+    #[cfg(feature = "redis")]
+    pub(crate) fn ending_early(self) -> Self {
+        let is_for_room = self.retry_after().is_some() && !self.is_banned();
+        Self { flags: self.flags | if is_for_room { MAY_END_EARLY } else { 0 }, ..self }
+    }
+
+    pub(crate) fn may_end_early(&self) -> bool {
+        self.flags & MAY_END_EARLY != 0
+    }
+
     /// This decision for later requests, which start no ban.
     #[cfg(feature = "redis")]
     pub(crate) fn repeated(self) -> Self {
@@ -252,8 +265,9 @@ impl Decision {
 
 impl PartialEq for Decision {
     fn eq(&self, other: &Self) -> bool {
-        let fields =
-            |it: &Self| (it.limit, it.window, it.remaining, it.wait, it.flags | STARTS_BAN);
+        let fields = |it: &Self| {
+            (it.limit, it.window, it.remaining, it.wait, it.flags | STARTS_BAN | MAY_END_EARLY)
+        };
         fields(self) == fields(other)
     }
 }

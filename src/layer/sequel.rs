@@ -32,14 +32,12 @@ impl Sequel {
         style: impl Fn(usize) -> Headers,
     ) -> Option<Self> {
         let allows_guessing = caching::allows_guessing(request);
-        Some(match group.parts() {
-            [part] if !part.is_dry_run => {
-                let report =
-                    Brief::new(report::description(part)?, part.decision()?, style(part.origin));
-                Self::OneReport { report, allows_guessing }
-            }
-            _ => Self::Reports { reports: report::lasting(group, style)?, allows_guessing },
-        })
+        if let [part] = group.parts()
+            && let Some(report) = Brief::of(part, style(part.origin))
+        {
+            return Some(Self::OneReport { report, allows_guessing });
+        }
+        Some(Self::Reports { reports: report::lasting(group, style)?, allows_guessing })
     }
 
     #[inline(always)]

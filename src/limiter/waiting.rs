@@ -12,8 +12,9 @@ use crate::{Decision, Error, ErrorKind, Key};
 
 /// The `max_wait` of [`Limiter::acquire`]. A layer's is always less.
 const FOREVER: Duration = Duration::MAX;
-/// Nothing tells a waiter of a slot that another replica frees, so it asks this often.
-const IN_FLIGHT_POLL: Duration = Duration::from_millis(100);
+/// Nothing tells a waiter of the slots or prefetched units that another replica gives back, so it
+/// asks this often.
+const POLL: Duration = Duration::from_millis(100);
 
 impl Limiter {
     /// Waits until `cost` units are admitted, for pacing calls to someone else's API.
@@ -209,10 +210,11 @@ impl Group<'_> {
                     Duration::ZERO
                 }
                 _ if self.is_final(arrival.elapsed()) => return place.leave(0),
+                Some(Ok(decision)) if decision.may_end_early() => decision.reset_after().min(POLL),
                 Some(Ok(decision)) if decision.is_banned() || !part.quota().is_in_flight() => {
                     decision.reset_after()
                 }
-                _ => IN_FLIGHT_POLL,
+                _ => POLL,
             };
             retry = Some((Instant::now() + wait, changed));
             place.step_back();

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tower_sliding_window::{Decision, Limiter, OnFailure, RedisStore, SlidingWindowLayer, key};
+use tower_sliding_window::{
+    Decision, Limiter, MemoryStore, OnFailure, RedisStore, SlidingWindowLayer, key,
+};
 
 use crate::relay::Relay;
 use crate::servers::{Server, eventually, limiter, strict};
-use crate::support::{Clock, header, millis, named, quota, request, secs, send, used};
+use crate::support::{Clock, Logs, header, millis, named, quota, request, secs, send, used};
 
 const QUOTA: &str = "100000/hour @ 1m";
 const PREFETCH: Duration = Duration::from_millis(100);
@@ -302,4 +304,68 @@ async fn in_an_outage_the_replica_counts_what_it_has_spent_and_not_what_it_took(
     admit(&busy, 600).await;
     let decision = busy.check(0).await.unwrap();
     assert!(decision.is_local() && !decision.is_allowed());
+}
+
+#[tokio::test]
+async fn requests_that_may_wait_take_nothing_that_could_get_a_client_banned() {
+    let setup = Setup::new().await;
+    let [busy, other] = setup.replicas("1000/hour @ 1m, ban 1h");
+    for _ in 0..100 {
+        busy.acquire(0, 1).await.unwrap();
+    }
+    assert!(other.check_n(0, 900).await.unwrap().is_allowed());
+}
+
+#[tokio::test]
+async fn a_waiter_gets_the_units_that_another_replica_returns() {
+    let setup = Setup::new().await;
+    let ([busy, _], [waiting, _]) = (setup.replicas(QUOTA), setup.replicas(QUOTA));
+    admit(&busy, 100).await;
+    let scripts = setup.scripts_run();
+    let waiter = tokio::spawn(async move { waiting.acquire(0, 99_900).await });
+    eventually("it is refused", async || setup.scripts_run() > scripts).await;
+    setup.clock.advance(PREFETCH);
+    eventually("it is admitted", async || waiter.is_finished()).await;
+    assert_eq!(waiter.await.unwrap().unwrap().remaining(), 0);
+}
+
+#[tokio::test]
+async fn a_look_does_not_count_the_replicas_own_units() {
+    let setup = Setup::new().await;
+    let [busy, _] = setup.replicas(QUOTA);
+    admit(&busy, 100).await;
+    // Once a limit in another store has refused, this one is only looked at.
+    let closed = named("closed", "0/s", &MemoryStore::new());
+    let charge = Limiter::charge_all([closed.ask(0), busy.ask(0).cost(99_900)]).await.unwrap();
+    assert!(charge.decision_of("test").unwrap().is_allowed());
+}
+
+#[tokio::test]
+async fn units_go_back_by_tokios_paused_time() {
+    let (server, start) = (Server::start("").await, tokio::time::Instant::now());
+    let store = strict(&server.url()).clock(move || secs(1) + start.elapsed());
+    let [busy, other] = [store.clone().prefetch(secs(30)), store].map(|it| limiter(QUOTA, it));
+    let mut spent = 0;
+    while used(&other, 0).await == spent {
+        admit(&busy, 1).await;
+        spent += 1;
+    }
+    tokio::time::pause();
+    tokio::time::advance(secs(100)).await;
+    tokio::time::resume();
+    eventually("the units are back", async || used(&other, 0).await == spent).await;
+    assert!(start.elapsed() < secs(120));
+}
+
+#[tokio::test]
+async fn units_whose_reply_is_lost_stay_charged_and_are_logged() {
+    let (setup, logs) = (Setup::new().await, Logs::capture(tracing::Level::WARN));
+    let relay = Relay::before(setup.server.port);
+    let busy = limiter(QUOTA, strict(&relay.url).clock(setup.clock.reader()).prefetch(PREFETCH));
+    admit(&busy, 100).await;
+    assert_eq!(used(&busy, 0).await, 100);
+    relay.lose_next_reply();
+    busy.check(0).await.unwrap_err();
+    assert_eq!(used(&busy, 0).await, 176);
+    assert_eq!(logs.count("taken ahead may stay charged"), 1);
 }

@@ -111,6 +111,15 @@ impl Brief {
         Self { description, remaining: decision.remaining, wait: decision.wait, window, style }
     }
 
+    /// `None` for a dry run, or if a custom store has judged by other windows.
+    #[inline(always)]
+    pub(crate) fn of(part: &Part, style: Headers) -> Option<Self> {
+        let decision = part.decision().filter(|_| !part.is_dry_run)?;
+        let brief = Self::new(description(part)?, decision, style);
+        let kept = brief.expand().decision;
+        ((kept.limit, kept.window) == (decision.limit, decision.window)).then_some(brief)
+    }
+
     #[inline(always)]
     pub(crate) fn expand(&self) -> Report<'static> {
         let Self { description, remaining, wait, window, style } = *self;

@@ -40,6 +40,11 @@ impl Delivery<'_> {
             }
             Outcome::Rejected(error) => self.retry_or_fail(job, &error, true),
             Outcome::Lost(error) => {
+                if job.call.takes_ahead() {
+                    let cause =
+                        format_args!("units that were taken ahead may stay charged: {error}");
+                    self.router.lost_refunds.report(cause);
+                }
                 let may_repeat = self.may_run_twice(&job);
                 self.retry_or_fail(job, &error, may_repeat);
             }
@@ -68,7 +73,7 @@ impl Delivery<'_> {
         }
     }
 
-    /// A check that runs twice may cost its client a unit. That is the lesser harm only where it
+    /// A check that runs twice may cost its client its units twice. That is the lesser harm only where it
     /// would otherwise be decided locally, although the server may be up.
     fn may_run_twice(&self, job: &Job) -> bool {
         match job.call.kind() {

@@ -109,6 +109,11 @@ impl Client {
         answer
     }
 
+    /// Their clock reads the same on the client's thread as on its callers'.
+    pub(super) fn settings(&self) -> Arc<Settings> {
+        self.router.settings.clone()
+    }
+
     /// Runs a task on the client's thread, for as long as that lasts.
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.router.home.spawn(task);

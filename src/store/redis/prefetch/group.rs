@@ -67,10 +67,10 @@ impl Prefetch {
             let answer = |found| {
                 let Found::Nothing(ticket) = found else { return found.answer() };
                 let ((checked, check), (key, _)) = heard.next()?;
-                if let Some(mut ticket) = ticket {
-                    ticket.hear(key, check, checked, is_charged);
-                }
-                Some((checked.decision, checked.receipt))
+                Some(match ticket {
+                    Some(mut ticket) => ticket.hear(key, check, checked, is_charged),
+                    None => (checked.decision, checked.receipt),
+                })
             };
             Ok(found.into_iter().map(answer).collect())
         })

@@ -7,6 +7,7 @@ mod demand;
 mod group;
 mod stock;
 mod stocks;
+mod ticket;
 mod upkeep;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -17,7 +18,8 @@ use spin::mutex::SpinMutexGuard;
 use self::demand::Demand;
 use self::stock::{Fetch, Held};
 use self::stocks::{Shard, Stocks};
-use super::replica::{Checked, Replica};
+use self::ticket::{Ticket, rest_of_slot};
+use super::replica::Replica;
 use crate::quota::Nanos;
 use crate::store::fallback::LocalCheck;
 use crate::store::id::LocalId;
@@ -26,8 +28,6 @@ use crate::{Decision, Quota};
 
 /// Demand from longer ago than this says little of what is to come.
 const LONGEST_PERIOD: Nanos = 1_000_000_000;
-/// Units are given up this fraction of their time early, since two clocks never run quite alike.
-const DRIFT: Nanos = 1_000;
 
 pub(super) struct Prefetch {
     replica: Arc<Replica>,
@@ -45,28 +45,6 @@ enum Found {
     Answer(Decision, Receipt),
     /// Redis must be asked. There is a ticket if the stock wants to hear the answer.
     Nothing(Option<Ticket>),
-}
-
-/// A check on its way to Redis.
-struct Ticket {
-    prefetch: Arc<Prefetch>,
-    id: LocalId,
-    /// A time before the script reads Redis's clock.
-    sent: Nanos,
-    /// The units to take ahead.
-    ahead: u64,
-    corrections: u32,
-    is_first_lately: bool,
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        if self.ahead > 0
-            && let Some(stock) = self.prefetch.stocks.shard(self.id).get(self.id)
-        {
-            stock.fetch = Fetch::None;
-        }
-    }
 }
 
 impl Prefetch {
@@ -97,21 +75,18 @@ impl Prefetch {
         Reply::later(async move {
             let replica = &ticket.prefetch.replica;
             let checked = replica.check(&call, std::slice::from_ref(&check)).await?[0];
-            ticket.hear(call.key(), &check, &checked, checked.decision.is_allowed());
-            Ok((checked.decision, checked.receipt))
+            Ok(ticket.hear(call.key(), &check, &checked, checked.decision.is_allowed()))
         })
     }
 
-    /// Spends the check's cost if the stock covers it. Unless the check `may_charge`, a stock that
-    /// does not is left alone.
+    /// Spends the check's cost if the stock covers it. If not, the stock goes back first, so that it
+    /// cannot get the check refused.
     #[inline]
     fn find(self: &Arc<Self>, check: &Check<'_>, may_charge: bool) -> Found {
         let Check { log, quota, cost } = *check;
         let Some(period) = self.period(quota) else {
             // The key may have units from before its quota changed.
-            if may_charge {
-                self.empty(log.in_process());
-            }
+            self.empty(log.in_process());
             return Found::Nothing(None);
         };
         let (id, now) = (log.in_process(), self.replica.settings.now());
@@ -126,7 +101,12 @@ impl Prefetch {
             }
             return Found::Answer(decision, held.receipt);
         }
-        Found::Nothing(may_charge.then(|| self.make_ticket(shard, check, now, period)).flatten())
+        if !may_charge {
+            drop(shard);
+            self.empty(id);
+            return Found::Nothing(None);
+        }
+        Found::Nothing(self.make_ticket(shard, check, now, period))
     }
 
     #[inline(never)]
@@ -146,14 +126,14 @@ impl Prefetch {
             shard.add(id, now);
         }
         let stock = shard.get(id)?;
-        // Units that are not enough go back first, so that they cannot get this check refused.
         let unused = stock.held.take();
         if unused.as_ref().is_some_and(|held| held.check.quota != *quota) {
             stock.demand = Demand::default();
         }
         let wanted = self.worth_taking(stock.demand.recent(now, period), quota, now, period);
         // Units that another replica holds could start a ban on a client that has kept to its limit.
-        let may_fetch = cost > 0 && wanted >= cost && quota.ban == 0 && stock.fetch == Fetch::None;
+        let may_fetch =
+            cost > 0 && wanted >= cost && !quota.may_ban() && stock.fetch == Fetch::None;
         if may_fetch {
             stock.fetch = Fetch::Running;
         }
@@ -204,12 +184,7 @@ impl Prefetch {
     /// Takes a settlement's excess from the stock. If that does not cover it, the stock goes, so that
     /// the next check sees the excess.
     pub(super) fn covers(self: &Arc<Self>, excess: &Check<'_>) -> bool {
-        let is_covered =
-            matches!(self.find(excess, false), Found::Answer(it, _) if it.is_allowed());
-        if !is_covered {
-            self.empty(excess.log.in_process());
-        }
-        is_covered
+        matches!(self.find(excess, false), Found::Answer(decision, _) if decision.is_allowed())
     }
 
     /// Gives up what is held for a key.
@@ -228,57 +203,4 @@ impl Prefetch {
         }
         self.empty(id);
     }
-}
-
-impl Ticket {
-    /// Keeps what later checks can use of Redis's answer. `is_charged` is for the check's whole group.
-    fn hear(&mut self, key: &str, check: &LocalCheck, checked: &Checked, is_charged: bool) {
-        let (prefetch, &Checked { decision, receipt, ahead }) = (&self.prefetch, checked);
-        let Some(period) = prefetch.period(&check.quota) else { return };
-        let is_lasting_refusal =
-            decision.retry_after().is_some() && !decision.is_local() && !self.is_first_lately;
-        let lasts = match ahead {
-            0 if is_lasting_refusal => decision.wait,
-            0 => 0,
-            _ => rest_of_slot(&check.quota, checked.redis_micros()),
-        };
-        let now = prefetch.replica.settings.now();
-        if is_charged && !decision.is_local() {
-            prefetch.clock_offset.store(checked.redis_micros().wrapping_sub(now / 1_000), Relaxed);
-        }
-        let until = self.sent + (lasts - lasts / DRIFT).min(prefetch.time);
-        let mut unused = (ahead > 0 || now < until).then(|| {
-            let (key, check, decision) = (key.into(), check.clone(), decision.repeated());
-            let (heard, taken, left) = (now, ahead, ahead);
-            Box::new(Held { key, check, decision, receipt, heard, until, taken, left })
-        });
-
-        let mut shard = prefetch.stocks.shard(self.id);
-        if let Some(stock) = shard.get(self.id) {
-            if is_charged {
-                stock.demand.add(check.cost, now, period);
-            }
-            let is_current = match ahead {
-                0 => stock.corrections == self.corrections && stock.held.is_none(),
-                _ => stock.fetch == Fetch::Running,
-            };
-            if std::mem::take(&mut self.ahead) > 0 {
-                stock.fetch = Fetch::None;
-            }
-            if is_current && now < until {
-                std::mem::swap(&mut stock.held, &mut unused);
-                if ahead > 0 {
-                    shard.return_at(self.id, until);
-                }
-            }
-        }
-        drop(shard);
-        prefetch.give_up(unused);
-    }
-}
-
-/// The time from an admission until the first of its slots ends, as the script rounds them.
-fn rest_of_slot(quota: &Quota, micros: u64) -> Nanos {
-    let slots = quota.windows().iter().map(|window| window.slot.div_ceil(1_000));
-    slots.map(|slot| (slot - micros % slot) % slot).min().unwrap_or(0) * 1_000
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::stocks::Stocks;
 use super::{LONGEST_PERIOD, Prefetch};
 use crate::quota::Nanos;
+use crate::store::redis::settings::Settings;
 
 /// An idle replica's units go back at most this long after their time is up.
 const TICK: Duration = Duration::from_millis(5);
@@ -14,7 +15,7 @@ const TICKS_BETWEEN_CLEAN_UPS: u32 = 50;
 impl Prefetch {
     pub(super) fn start_upkeep(self: &Arc<Self>) {
         if let Ok(client) = self.replica.client() {
-            client.spawn(keep_up(Arc::downgrade(self), self.stocks.clone()));
+            client.spawn(keep_up(Arc::downgrade(self), self.stocks.clone(), client.settings()));
         }
     }
 
@@ -25,14 +26,14 @@ impl Prefetch {
     }
 }
 
-async fn keep_up(prefetch: Weak<Prefetch>, stocks: Arc<Stocks>) {
+async fn keep_up(prefetch: Weak<Prefetch>, stocks: Arc<Stocks>, settings: Arc<Settings>) {
     for tick in (0..TICKS_BETWEEN_CLEAN_UPS).cycle() {
         if stocks.shards().all(|shard| shard.is_empty()) {
             stocks.in_use.notified().await;
         }
         tokio::time::sleep(TICK).await;
         let Some(prefetch) = prefetch.upgrade() else { return };
-        let now = prefetch.replica.settings.now();
+        let now = settings.now();
         prefetch.return_due(now);
         if tick == 0 {
             let idle = 2 * prefetch.time.min(LONGEST_PERIOD);

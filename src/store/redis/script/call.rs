@@ -52,7 +52,7 @@ impl Call {
     }
 
     pub(crate) fn takes_ahead(&self) -> bool {
-        self.requests[0].1.ahead > 0
+        self.requests.iter().any(|(_, request)| request.ahead > 0)
     }
 
     pub(crate) fn shares_step_with(&self, other: &Self) -> bool {

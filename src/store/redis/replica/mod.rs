@@ -1,7 +1,8 @@
 //! One replica's side of each call: it asks Redis, and adds what the fallback knows.
 
+mod corrections;
+
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use super::client::Client;
 use super::script::{self, Answer, Answers, Call, Request};
@@ -263,67 +264,6 @@ impl Replica {
                 "Redis has lost a live log, so only replicas that knew it still count it: {policy}"
             );
         }
-    }
-
-    /// The call is on its way when this returns, and waits out an outage.
-    fn owe(&self, call: Arc<Call>) -> Reply<()> {
-        let answer = self.client().map(|client| client.owe(call));
-        Reply::later(async { answer?.await.map(drop) })
-    }
-
-    /// The same for a call that follows an answer from the client, and that nobody waits for.
-    fn owe_unheard(&self, call: Arc<Call>) {
-        self.client.get().inspect(|client| client.owe_unheard(call));
-    }
-
-    /// Ends an entry whose units were taken ahead. This replica now counts those that were `spent`
-    /// as its own admissions, and Redis gets back those that are `left`.
-    pub(super) fn close_entry(&self, key: String, spent: &LocalCheck, receipt: Receipt, left: u64) {
-        let Receipt([time, generation, local_time, local_generation]) = receipt;
-        if let Some(fallback) = self.fallback().filter(|_| spent.cost > 0) {
-            fallback.record_since(spent, Stamp { time: local_time, generation: local_generation });
-        }
-        if left > 0 {
-            self.owe_unheard(Call::new(key, Request::refund(left, Stamp { time, generation })));
-        }
-    }
-
-    pub(super) fn refund(
-        &self,
-        key: String,
-        id: LocalId,
-        receipt: Receipt,
-        cost: u64,
-    ) -> Reply<()> {
-        let Receipt([time, generation, local_time, local_generation]) = receipt;
-        if let Some(fallback) = self.fallback() {
-            fallback.refund(id, Stamp { time: local_time, generation: local_generation }, cost);
-        }
-        let entry = match generation {
-            0 => None,
-            LEASED => self.client.get().and_then(|client| client.leases.release(time, cost)),
-            _ => Some(Stamp { time, generation }),
-        };
-        match entry.filter(|_| cost > 0) {
-            Some(entry) => self.owe(Call::new(key, Request::refund(cost, entry))),
-            None => Reply::Ready(Ok(())),
-        }
-    }
-
-    pub(super) fn record(&self, key: String, check: &LocalCheck) -> Reply<()> {
-        self.fallback().inspect(|fallback| fallback.record(check));
-        self.owe(Call::new(key, Request::record(&check.quota, check.cost)))
-    }
-
-    pub(super) fn ban(self: &Arc<Self>, key: String, id: LocalId, length: Duration) -> Reply<()> {
-        let (replica, began) = (self.clone(), self.settings.now());
-        self.start_fallback().ban(id, length);
-        self.owe(Call::new(key, Request::ban(length, began))).and_then(move |()| {
-            // An answer that was on its way meanwhile has shown the key as not banned.
-            let waited = Duration::from_nanos(replica.settings.now().saturating_sub(began));
-            replica.start_fallback().ban(id, length.saturating_sub(waited));
-            Ok(())
-        })
     }
 
     pub(super) async fn usage(&self, key: &str, check: &LocalCheck) -> Result<Usage, Error> {

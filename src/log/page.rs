@@ -82,7 +82,7 @@ impl Page {
     }
 
     /// The summed cost of the entries from `index` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn units_from(&self, index: usize) -> u64 {
         if self.has_costs() {
             self.0.get(2 * self.len()).wrapping_sub(self.0.get(2 * index))

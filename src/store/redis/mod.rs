@@ -131,9 +131,9 @@ impl RedisStore {
     /// `time`. It is off by default, and for zero.
     ///
     /// It applies to quotas whose windows all have a [resolution](Quota::resolution), and no window
-    /// passes its limit. Units go back when their slot ends or the time is up. Until then, other
-    /// replicas count them as used. A refusal is remembered for up to `time` too, so that is how late
-    /// this replica may hear of another's reset, ban, refund or settlement.
+    /// passes its limit. Units go back when their slot ends or the time is up, and until then Redis
+    /// counts them as used. A quota with a ban takes none. A refusal is remembered for up to `time`
+    /// too, so that is how late this replica may hear of another's reset, ban, refund or settlement.
     ///
     /// [`Decision::remaining`] is then the room that Redis last showed, less what this replica has
     /// spent since.

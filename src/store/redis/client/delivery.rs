@@ -73,8 +73,8 @@ impl Delivery<'_> {
         }
     }
 
-    /// A check that runs twice may cost its client its units twice. That is the lesser harm only where it
-    /// would otherwise be decided locally, although the server may be up.
+    /// A check that runs twice may cost its client its units twice. That is the lesser harm only
+    /// where it would otherwise be decided locally, although the server may be up.
     fn may_run_twice(&self, job: &Job) -> bool {
         match job.call.kind() {
             Kind::Check => self.router.settings.on_failure == OnFailure::LimitLocally,

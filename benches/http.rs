@@ -8,7 +8,7 @@ use axum::Router;
 use axum::extract::Request;
 use axum::middleware::{Next, from_fn};
 use axum::routing::get;
-use bench::{Redis, Relay, SortedSet, in_turns, median, seconds, table, wanted};
+use benches::{Redis, Relay, SortedSet, in_turns, median, seconds, table, wanted};
 use tokio::runtime::Runtime;
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
@@ -99,7 +99,7 @@ fn on_redis(runtime: &Runtime, keys: &str) {
         ("ours, exact", ours("exact", "999999999/min", Duration::ZERO)),
         ("ours, prefetched", ours("slots", "999999999/min @ 1s", Duration::from_millis(100))),
     ];
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/src/api_keys.lua");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/support/api_keys.lua");
     compare(runtime, apps, &["-c256", "-d2s", "-s", script, "--", keys], 7);
 }
 

@@ -1,6 +1,6 @@
 //! A request through the layer, beside tower_governor. Building the request is part of the time.
 
-use bench::{hello, in_turns, request_timer, table, wanted};
+use benches::{hello, in_turns, request_timer, table, wanted};
 use tower::{Layer, ServiceBuilder, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;

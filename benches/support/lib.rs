@@ -18,9 +18,14 @@ pub use self::relay::Relay;
 pub use self::requests::{hello, request_timer};
 pub use self::sorted_set::SortedSet;
 
+/// A command-line argument, counted from 1. The `--bench` that Cargo adds is not one.
+pub fn argument(number: usize) -> Option<String> {
+    std::env::args().filter(|argument| argument != "--bench").nth(number)
+}
+
 /// Whether a row was asked for. The first argument, if any, is a part of the rows' names.
 pub fn wanted(row: &str) -> bool {
-    std::env::args().nth(1).is_none_or(|part| row.contains(&part))
+    argument(1).is_none_or(|part| row.contains(&part))
 }
 
 pub fn table(columns: &[&str]) {

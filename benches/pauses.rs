@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
-use bench::{Clock, admits, limiter, table};
+use benches::{Clock, admits, limiter, table};
 use governor::{Quota, RateLimiter};
 
 fn report(name: &str, calls: u64, mut call: impl FnMut(u64)) {

@@ -9,7 +9,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bench::{Redis, Relay, table};
+use benches::{Redis, Relay, table};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tower_sliding_window::store::{LogId, Receipt, Reply};
@@ -138,7 +138,7 @@ fn fullest_window(mut entries: Vec<(u64, i64)>) -> i64 {
 }
 
 fn main() {
-    let minutes: u64 = std::env::args().nth(1).map_or(10, |text| text.parse().unwrap());
+    let minutes: u64 = benches::argument(1).map_or(10, |text| text.parse().unwrap());
     let end = Instant::now() + Duration::from_secs(60 * minutes);
     let (redis, record) = (Redis::start(), Arc::<Mutex<Record>>::default());
     let relay = Relay::before(redis.port);

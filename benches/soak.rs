@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bench::{Redis, table};
+use benches::{Redis, table};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tower_sliding_window::store::{LogId, Receipt, Reply};
 use tower_sliding_window::{Decision, Limiter, MemoryStore, Quota, RedisStore, Store, Usage};
@@ -125,12 +125,12 @@ async fn call_long_log(store: Arc<dyn Store>, receipt_time: fn(u64) -> Duration)
 
 #[tokio::main]
 async fn main() {
-    let redis = match std::env::args().nth(1).as_deref() {
+    let redis = match benches::argument(1).as_deref() {
         Some("memory") => None,
         Some("redis") => Some(Redis::start()),
         _ => panic!("usage: soak memory|redis [minutes]"),
     };
-    let minutes: u64 = std::env::args().nth(2).map_or(10, |text| text.parse().unwrap());
+    let minutes: u64 = benches::argument(2).map_or(10, |text| text.parse().unwrap());
     let (store, receipt_time): (Arc<dyn Store>, fn(u64) -> Duration) = match &redis {
         None => (Arc::new(MemoryStore::new()), Duration::from_nanos),
         Some(redis) => {

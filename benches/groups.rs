@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use bench::{Redis, Relay, in_turns, median, table, wanted};
+use benches::{Redis, Relay, in_turns, median, table, wanted};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 use tower_sliding_window::{Limiter, MemoryStore, Quota, RedisStore, Store};

@@ -1,6 +1,6 @@
 //! What routes, spellings and rules from a file cost a request, and what a reload costs.
 
-use bench::{hello, in_turns, request_timer, seconds, table, wanted};
+use benches::{hello, in_turns, request_timer, seconds, table, wanted};
 use http::Uri;
 use tower::{Layer, service_fn};
 use tower_sliding_window::{MemoryStore, Quota, Rules, SlidingWindowLayer, key};

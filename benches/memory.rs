@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use bench::{Clock, admits, limiter, ready, table};
+use benches::{Clock, admits, limiter, ready, table};
 use futures_util::FutureExt;
 use governor::{Quota, RateLimiter};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use bench::{Redis, SortedSet, in_turns, table, wanted};
+use benches::{Redis, SortedSet, in_turns, table, wanted};
 use futures_util::future::join_all;
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::JoinSet;

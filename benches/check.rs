@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
-use bench::{Clock, admits, in_turns, limiter, median, table, time_calls, wanted};
+use benches::{Clock, admits, in_turns, limiter, median, table, time_calls, wanted};
 use futures_util::FutureExt;
 use governor::{Quota, RateLimiter};
 use tower_sliding_window::MemoryStore;

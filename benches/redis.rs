@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use bench::{Redis, Relay, SortedSet, in_turns, median, seconds, table, wanted};
+use benches::{Redis, Relay, SortedSet, in_turns, median, seconds, table, wanted};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 use tower_sliding_window::{Limiter, Quota, RedisStore};

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::ConnectInfo;
-use bench::{Redis, in_turns, table, wanted};
+use benches::{Redis, in_turns, table, wanted};
 use http::{HeaderName, HeaderValue, Request, Response, Uri};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
@@ -134,7 +134,7 @@ impl Client {
 
 fn handler(request: Request<Body>) -> std::future::Ready<Result<Response<Body>, Infallible>> {
     request.extensions().get::<Meter>().inspect(|meter| meter.set(cost()));
-    bench::hello(request)
+    benches::hello(request)
 }
 
 /// One column of the table.

@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use bench::{Clock, admits, limiter, table};
+use benches::{Clock, admits, limiter, table};
 use governor::clock::FakeRelativeClock;
 use governor::{Quota, RateLimiter};
 use plotters::prelude::*;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use bench::{Clock, Redis, ask_apart, in_turns, median, ready, table, wanted};
+use benches::{Clock, Redis, ask_apart, in_turns, median, ready, table, wanted};
 use futures_util::future::join_all;
 use tokio::runtime::Runtime;
 use tower_sliding_window::{Charge, Limiter, MemoryStore, Quota, RedisStore};
@@ -81,7 +81,7 @@ impl Log for InMemory {
     }
 
     fn time_refund(&mut self, charge: Charge) -> f64 {
-        1e6 * bench::seconds(|| ready(charge.refund()).unwrap())
+        1e6 * benches::seconds(|| ready(charge.refund()).unwrap())
     }
 
     fn reset(&mut self) {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 
 # Every request here goes to loopback, so a proxy from the environment must stay out of it.
 os.environ["no_proxy"] = "127.0.0.1," + os.environ.get("no_proxy", "")

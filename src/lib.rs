@@ -62,12 +62,15 @@ mod limiter;
 mod log;
 mod quota;
 pub mod store;
+mod sync;
 mod telemetry;
 mod usage;
 
 pub use decision::Decision;
 pub use error::{Error, ErrorKind};
 pub use keys::Key;
+#[doc(no_inline)]
+pub use layer::key::IpNet;
 pub use layer::key::{self, KeyExtractor};
 pub use layer::{
     Decisions, Headers, Limit, Meter, ResponseBody, ResponseFuture, SlidingWindow,

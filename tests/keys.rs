@@ -5,10 +5,11 @@ mod support;
 use std::net::{IpAddr, SocketAddr};
 
 use http::{HeaderValue, Request};
-use ipnet::IpNet;
 use support::{Logs, json, panic_message, quota, request, send, with_header};
 use tower_sliding_window::key::{self, ClientIp};
-use tower_sliding_window::{Error, ErrorKind, Key, KeyExtractor, Limiter, SlidingWindowLayer};
+use tower_sliding_window::{
+    Error, ErrorKind, IpNet, Key, KeyExtractor, Limiter, SlidingWindowLayer,
+};
 
 const XFF: &str = "x-forwarded-for";
 

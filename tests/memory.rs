@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use support::{Clock, most_in_any_window, quota, secs};
+use support::{Clock, most_in_any_window, panic_message, quota, secs};
 use tower_sliding_window::store::{Tally, conformance};
 use tower_sliding_window::{Decision, Error, Key, Limiter, MemoryStore, Quota};
 
@@ -61,6 +61,16 @@ async fn paused_time_works_with_no_set_up() {
     assert_eq!(try_check(&limiter, "key", 1).unwrap().retry_after(), Some(secs(1)));
     tokio::time::advance(secs(1)).await;
     assert!(admits(&limiter, "key"));
+}
+
+#[test]
+fn a_setting_cannot_part_a_store_from_its_clones() {
+    let store = MemoryStore::new();
+    let limiter = Limiter::with_store("api", quota("1/s"), store.clone());
+    assert!(panic_message(|| store.clone().max_bytes(1 << 20)).contains("before `clone`"));
+    assert!(panic_message(|| store.clone().clock(|| secs(0))).contains("`MemoryStore::new`"));
+    drop(limiter);
+    assert!(format!("{:?}", store.max_bytes(4_321)).contains("4321"));
 }
 
 #[test]

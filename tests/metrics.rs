@@ -40,6 +40,7 @@ async fn the_metrics_are_there_from_the_start_and_follow_each_event() {
     drop(early);
 
     decisions_and_memory(&scraper).await;
+    unnamed_limiters(&scraper).await;
     units(&scraper).await;
     bans(&scraper).await;
     waits_and_slots(&scraper).await;
@@ -107,6 +108,26 @@ async fn decisions_and_memory(scraper: &Scraper) {
         scraper.lines("evicted"),
         [format!("keys_evicted_total {}", 40 - small.keys_held())]
     );
+}
+
+async fn unnamed_limiters(scraper: &Scraper) {
+    let unnamed = || SlidingWindowLayer::new(quota("9/s"), key::Global).route("/a", quota("9/s"));
+    let (first, second) = (unnamed(), unnamed());
+    statuses(&first, &["/"]).await;
+    statuses(&second, &["/", "/", "/a"]).await;
+    drop(first);
+    statuses(&unnamed(), &["/a"]).await;
+    let many: Vec<_> = (0..200).map(|_| Limiter::new(quota("1/s"))).collect();
+    assert_eq!(many[199].name(), "default");
+    many[199].check(7).await.unwrap();
+    let expected = [
+        "units_charged_total{default /a} 1",
+        "units_charged_total{default-2 /a} 1",
+        "units_charged_total{default-2} 2",
+        "units_charged_total{default-more} 1",
+        "units_charged_total{default} 1",
+    ];
+    assert_eq!(scraper.lines("charged_total{default"), expected);
 }
 
 async fn units(scraper: &Scraper) {

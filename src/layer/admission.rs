@@ -90,8 +90,7 @@ impl Drop for Admission {
     #[inline]
     fn drop(&mut self) {
         if let Some(cost) = self.meter.as_ref().and_then(Meter::close) {
-            // It goes on without its future, and a failure is logged and counted.
-            drop(self.group.settle(cost));
+            self.group.settle_in_background(cost);
         }
     }
 }

@@ -9,7 +9,7 @@ use tower_layer::Layer;
 use super::member::Member;
 use super::recipe::{Current, Piece, Setting};
 use super::routes::Pattern;
-use super::{Headers, SlidingWindow};
+use super::{Headers, SlidingWindow, hooks};
 use crate::error::or_panic;
 use crate::{Decision, Error, KeyExtractor, Limiter, Quota, Store};
 
@@ -29,6 +29,17 @@ use crate::{Decision, Error, KeyExtractor, Limiter, Quota, Store};
 /// Clones, and all the services that they make, share their budgets. A refused request never
 /// reaches the inner service. An admitted one carries its [`Decision`] and [`Key`](crate::Key) in
 /// its extensions. gRPC and Connect calls are refused with `RESOURCE_EXHAUSTED`.
+///
+/// # Hooks add up
+///
+/// A second call of a hook's method keeps the first hook, also after [`and`](Self::and) or
+/// [`from_rules`](crate::guide::rules).
+///
+/// | Method | With several hooks |
+/// |---|---|
+/// | [`skip_if`](Self::skip_if), [`refund_if`](Self::refund_if) | any one that holds is enough |
+/// | [`on_decision`](Self::on_decision), [`on_refusal`](Self::on_refusal) | each runs, in order |
+/// | [`quota_fn`](Self::quota_fn), [`cost_fn`](Self::cost_fn), [`estimate_fn`](Self::estimate_fn) | a request has one quota and one cost, from the last hook that gives one |
 #[derive(Clone)]
 #[must_use]
 pub struct SlidingWindowLayer(Arc<Recipe>);
@@ -94,8 +105,8 @@ impl SlidingWindowLayer {
     /// ```
     #[track_caller]
     pub fn for_routes(name: &str, store: impl Store, extractor: impl KeyExtractor) -> Self {
-        let parent = or_panic(Limiter::parent(name, Arc::new(store)));
-        Self::new(parent, extractor).with(move |member| member.routes_only = true)
+        let template = or_panic(Limiter::template(name, Arc::new(store)));
+        Self::new(template, extractor).with(move |member| member.routes_only = true)
     }
 
     /// Joins two layers into one, which charges a request to all of their limits or to none.
@@ -169,12 +180,13 @@ impl SlidingWindowLayer {
             return Err(Error::config(format!("the route `{pattern}` clashes with `{twin}`")));
         }
         let limiter =
-            limit.into().limiter_or(|quota| member.limiter.child(pattern.as_str(), quota));
+            limit.into().limiter_or(|quota| member.limiter.for_route(pattern.as_str(), quota));
         member.routes.push((Arc::new(pattern), Some(limiter)));
         Ok(Self::of(pieces))
     }
 
-    /// Picks each request's quota, as for a paid plan. `None` means the layer's own.
+    /// Picks each request's quota, as for a paid plan. `None` leaves it to an earlier hook, or
+    /// else to the layer's own.
     ///
     /// A key keeps its history when its quota changes.
     pub fn quota_fn(
@@ -182,7 +194,9 @@ impl SlidingWindowLayer {
         quota: impl Fn(&request::Parts) -> Option<Quota> + Send + Sync + 'static,
     ) -> Self {
         let quota = Arc::new(quota);
-        self.with(move |member| member.quota_fn = Some(quota.clone()))
+        self.with(move |member| {
+            hooks::add(&mut member.quota_fn, quota.clone(), hooks::last_to_answer)
+        })
     }
 
     /// Picks each request's cost, in place of 1.
@@ -231,18 +245,16 @@ impl SlidingWindowLayer {
     }
 
     /// Passes the requests for which `skip` holds, with no key, store call or headers.
-    ///
-    /// Each call adds a reason to skip.
     pub fn skip_if(self, skip: impl Fn(&request::Parts) -> bool + Send + Sync + 'static) -> Self {
         let skip = Arc::new(skip);
-        self.with(move |member| member.skip_if = Some(either(member.skip_if.take(), skip.clone())))
+        self.with(move |member| hooks::add(&mut member.skip_if, skip.clone(), hooks::any))
     }
 
     /// Takes back a request's charge if `refund` holds for its response.
     ///
     /// The charge comes first, so parallel attempts cannot slip through. A request that is dropped,
-    /// or whose service fails with an error, stays charged. Each call adds a reason to refund.
-    /// A slot in flight is held until the body ends in any case.
+    /// or whose service fails with an error, stays charged. A slot in flight is held until
+    /// the body ends in any case.
     ///
     /// A failed gRPC call has status 200, so the hook is shown the HTTP status that matches its
     /// `grpc-status` header, such as 401 for `UNAUTHENTICATED`. Trailers come too late for that. An
@@ -261,9 +273,7 @@ impl SlidingWindowLayer {
         refund: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,
     ) -> Self {
         let refund = Arc::new(refund);
-        self.with(move |member| {
-            member.refund_if = Some(either(member.refund_if.take(), refund.clone()))
-        })
+        self.with(move |member| hooks::add(&mut member.refund_if, refund.clone(), hooks::any))
     }
 
     /// Picks the style of rate limit headers, in place of [`Headers::Draft11`].
@@ -294,7 +304,7 @@ impl SlidingWindowLayer {
         hook: impl Fn(&request::Parts, &str, &Decision) + Send + Sync + 'static,
     ) -> Self {
         let hook = Arc::new(hook);
-        self.with(move |member| member.on_decision = Some(hook.clone()))
+        self.with(move |member| hooks::add(&mut member.on_decision, hook.clone(), hooks::both))
     }
 
     /// Changes or replaces each response that the layer gives in place of the inner service's.
@@ -322,7 +332,7 @@ impl SlidingWindowLayer {
         let hook =
             move |request: &request::Parts, response| hook(request, response).map(Into::into);
         let hook = Arc::new(hook);
-        self.with(move |member| member.on_refusal = Some(hook.clone()))
+        self.with(move |member| hooks::add(&mut member.on_refusal, hook.clone(), hooks::chained))
     }
 
     fn with(self, setting: impl Fn(&mut Member) + Send + Sync + 'static) -> Self {
@@ -346,12 +356,6 @@ impl SlidingWindowLayer {
     fn policy(&self) -> &Current {
         self.0.policy.get_or_init(|| Current::new(self.pieces()))
     }
-}
-
-type Predicate<T> = Arc<dyn Fn(&T) -> bool + Send + Sync>;
-
-fn either<T: 'static>(earlier: Option<Predicate<T>>, later: Predicate<T>) -> Predicate<T> {
-    Arc::new(move |it| earlier.as_ref().is_some_and(|earlier| earlier(it)) || later(it))
 }
 
 impl<S> Layer<S> for SlidingWindowLayer {

@@ -30,7 +30,7 @@ impl Policy {
     #[inline(always)]
     pub(super) fn judge_lone(self: &Arc<Self>, request: &mut request::Parts) -> Option<Verdict> {
         let (description, member) = (self.lone?, &self.members()[0]);
-        let check = member.limiter.plain_check()?;
+        let limiter = member.limiter.fast_path()?;
         let key = match member.extractor.extract(request) {
             Ok(key) => key,
             Err(error) => {
@@ -38,7 +38,7 @@ impl Policy {
                 return Some(self.fail(request, member, error));
             }
         };
-        let decision = match check.of(key) {
+        let decision = match limiter.check(key) {
             Ok(decision) if decision.is_allowed() => decision,
             answer => {
                 let mut group = Group::new();

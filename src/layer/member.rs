@@ -4,21 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::{Response, request, response};
+use http::{request, response};
 
 use super::Headers;
+use super::hooks::{DecisionHook, Hook, RefusalHook};
 use super::routes::Pattern;
 use super::selector::{Choice, Failure};
 use crate::limiter::Group;
 use crate::telemetry::Throttle;
 use crate::{Decision, Error, ErrorKind, KeyExtractor, Limiter, Quota};
-
-pub(super) type Hook<In, Out> = Option<Arc<dyn Fn(&In) -> Out + Send + Sync>>;
-type RequestHook<Out> = Hook<request::Parts, Out>;
-type DecisionHook = Option<Arc<dyn Fn(&request::Parts, &str, &Decision) + Send + Sync>>;
-pub(super) type RefusalHook =
-    Option<Arc<dyn Fn(&request::Parts, Response<Bytes>) -> Response<Bytes> + Send + Sync>>;
 
 #[derive(Clone)]
 pub(super) struct Member {
@@ -32,14 +26,14 @@ pub(super) struct Member {
     pub(super) headers: Headers,
     pub(super) dry_run: bool,
     pub(super) max_wait: Duration,
-    pub(super) quota_fn: RequestHook<Option<Quota>>,
-    pub(super) cost_fn: RequestHook<u64>,
+    pub(super) quota_fn: Option<Hook<request::Parts, Option<Quota>>>,
+    pub(super) cost_fn: Option<Hook<request::Parts, u64>>,
     /// Whether `cost_fn` gives an estimate.
     pub(super) is_metered: bool,
-    pub(super) skip_if: RequestHook<bool>,
-    pub(super) refund_if: Hook<response::Parts, bool>,
-    pub(super) on_decision: DecisionHook,
-    pub(super) on_refusal: RefusalHook,
+    pub(super) skip_if: Option<Hook<request::Parts, bool>>,
+    pub(super) refund_if: Option<Hook<response::Parts, bool>>,
+    pub(super) on_decision: Option<DecisionHook>,
+    pub(super) on_refusal: Option<RefusalHook>,
     error_lines: Arc<Throttle>,
     dry_run_lines: Arc<Throttle>,
 }

@@ -3,6 +3,7 @@ mod body;
 mod builder;
 mod decisions;
 mod future;
+mod hooks;
 pub mod key;
 mod lone;
 mod member;

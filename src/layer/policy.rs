@@ -8,7 +8,8 @@ use http::header::{CACHE_CONTROL, CONTENT_LENGTH, RETRY_AFTER};
 use http::{Extensions, HeaderMap, Method, Response, StatusCode, request};
 
 use super::admission::Admission;
-use super::member::{Member, RefusalHook};
+use super::hooks::RefusalHook;
+use super::member::Member;
 use super::respond::headers::{self, Headers};
 use super::respond::{caching, outcome, problem, report, rpc};
 use super::selector::Selector;
@@ -137,8 +138,8 @@ impl Policy {
     ) -> Verdict {
         let mut reports = report::of(group, |origin| self.members[origin].headers);
         let (mut response, hook) = match rpc::Call::of(request) {
-            Some(call) => (call.over_limit(&decision), &None),
-            None => (problem::over_limit(&decision, &reports), &member.on_refusal),
+            Some(call) => (call.over_limit(&decision), None),
+            None => (problem::over_limit(&decision, &reports), member.on_refusal.as_ref()),
         };
         response.extensions_mut().insert(decision);
         if self.is_joined {
@@ -156,8 +157,8 @@ impl Policy {
     #[cold]
     pub(super) fn fail(&self, request: &request::Parts, member: &Member, error: Error) -> Verdict {
         let (mut response, hook) = match rpc::Call::of(request) {
-            Some(call) => (call.failed(&error), &None),
-            None => (problem::failed(&error), &member.on_refusal),
+            Some(call) => (call.failed(&error), None),
+            None => (problem::failed(&error), member.on_refusal.as_ref()),
         };
         let meaning = (problem::explain(&error).0, error.retry_after());
         response.extensions_mut().insert(error);
@@ -172,7 +173,7 @@ impl Policy {
         response: &mut Response<Bytes>,
         (status, wait): (StatusCode, Option<Duration>),
         request: &request::Parts,
-        hook: &RefusalHook,
+        hook: Option<&RefusalHook>,
     ) {
         if let Some(hook) = hook {
             *response = hook(request, std::mem::take(response));

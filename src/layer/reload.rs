@@ -3,7 +3,7 @@
 //! A reload builds a whole new policy beside the old one, and swaps a pointer. A request keeps the
 //! policy that it started with.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
@@ -12,12 +12,13 @@ use super::member::Member;
 use super::policy::Policy;
 use super::recipe::{Piece, Setting, policy_of};
 use super::rules::Code;
+use crate::sync::lock;
 use crate::{Error, Limiter, Rules, SlidingWindowLayer, Store, key, telemetry};
 
 /// The rules of a layer and of all its clones.
 struct Source {
     /// Lends its store to the limits.
-    parent: Limiter,
+    template: Limiter,
     loaded: ArcSwap<Loaded>,
     followers: Mutex<Vec<Weak<Live>>>,
 }
@@ -65,8 +66,8 @@ impl SlidingWindowLayer {
     ///
     /// If a limit's key is unknown, or the store cannot enforce its quota.
     pub fn from_rules(rules: &Rules, store: impl Store) -> Result<Self, Error> {
-        let parent = Limiter::parent("rules", Arc::new(store))?;
-        let source = Source { parent, loaded: ArcSwap::default(), followers: Mutex::default() };
+        let template = Limiter::template("rules", Arc::new(store))?;
+        let source = Source { template, loaded: ArcSwap::default(), followers: Mutex::default() };
         source.load(rules)?;
         Ok(Self::of(vec![Piece::Rules(FromRules {
             source: Arc::new(source),
@@ -120,19 +121,15 @@ fn take_turn() -> MutexGuard<'static, ()> {
     lock(&TURN)
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Source {
     fn load(&self, rules: &Rules) -> Result<(), Error> {
         let _turn = take_turn();
         let old = self.loaded.load_full();
         let limiter = |name: &str, quota| match old.limiters.get(name) {
-            Some(limiter) => limiter.successor(quota),
-            None => self.parent.neighbor(name, quota),
+            Some(limiter) => limiter.with_quota(quota),
+            None => self.template.in_same_store(name, quota),
         };
-        let (members, code) = rules.members((&self.parent, &old.code), limiter)?;
+        let (members, code) = rules.members((&self.template, &old.code), limiter)?;
         let limiters = members.iter().map(|it| (it.limiter.name().to_owned(), it.limiter.clone()));
         self.loaded.store(Arc::new(Loaded { limiters: limiters.collect(), members, code }));
         for live in lock(&self.followers).iter().filter_map(Weak::upgrade) {
@@ -147,7 +144,7 @@ impl FromRules {
         let loaded = self.source.loaded.load_full();
         // This one matches no request and refuses none. It keeps a handler's `Meter` there, whichever
         // limits go.
-        let mut blank = Member::new(self.source.parent.clone(), Arc::new(key::Global));
+        let mut blank = Member::new(self.source.template.clone(), Arc::new(key::Global));
         (blank.routes_only, blank.dry_run) = (true, true);
         blank.is_metered = loaded.code.has_estimates();
 

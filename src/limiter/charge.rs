@@ -122,7 +122,7 @@ impl Charge {
     ///
     /// If a store fails, or is a custom one that cannot settle. That limit's estimate then stands.
     pub fn settle(mut self, cost: u64) -> impl Future<Output = Result<(), Error>> + Send {
-        self.0.settle(cost).answer()
+        self.0.settle_where(cost, |_| true).answer()
     }
 
     /// [`Self::settle`] for the limiter with this name only. Later settlements and refunds leave

@@ -197,9 +197,10 @@ impl<'a> Group<'a> {
         all_done(self.parts.iter_mut().filter(|part| is_meant(part)).map(Part::refund))
     }
 
-    /// Starts to replace every estimate with `cost`, and to free the slots in flight.
-    pub(crate) fn settle(&mut self, cost: u64) -> Reply<()> {
-        self.settle_where(cost, |_| true)
+    /// Starts to replace every estimate with `cost`, and to free the slots in flight. That goes on by
+    /// itself, and a failure is logged and counted.
+    pub(crate) fn settle_in_background(&mut self, cost: u64) {
+        drop(self.settle_where(cost, |_| true));
     }
 
     pub(super) fn settle_where(

@@ -8,25 +8,26 @@ use crate::store::{Check, Extended};
 use crate::{Decision, Error, Key, MemoryStore};
 
 /// A limiter in memory whose first quota is still in force, and has windows.
-pub(crate) struct PlainCheck<'a>(&'a Limiter, &'a MemoryStore);
+pub(crate) struct FastLimiter<'a> {
+    limiter: &'a Limiter,
+    store: &'a MemoryStore,
+}
 
 impl Limiter {
     #[inline(always)]
-    pub(crate) fn plain_check(&self) -> Option<PlainCheck<'_>> {
-        let is_plain = self.0.later_quota.get().is_none() && !self.0.first_quota.is_in_flight();
-        Some(PlainCheck(self, self.0.memory.as_ref().filter(|_| is_plain)?))
+    pub(crate) fn fast_path(&self) -> Option<FastLimiter<'_>> {
+        let applies = self.0.later_quota.get().is_none() && !self.0.first_quota.is_in_flight();
+        Some(FastLimiter { limiter: self, store: self.0.memory.as_ref().filter(|_| applies)? })
     }
 }
 
-impl PlainCheck<'_> {
+impl FastLimiter<'_> {
     /// [`Limiter::check`], with no future.
     #[inline(always)]
-    pub(crate) fn of(self, key: Key) -> Result<Decision, Error> {
-        let (Self(limiter, store), quota) = (&self, &self.0.0.first_quota);
-        let answer = store.check_now(limiter.log(key, quota), quota, 1);
-        let (decision, _) = answer.inspect_err(|error| limiter.0.counters.error(error.kind()))?;
-        limiter.count(&decision, 1);
-        Ok(decision)
+    pub(crate) fn check(self, key: Key) -> Result<Decision, Error> {
+        let Self { limiter, store } = self;
+        let quota = &limiter.0.first_quota;
+        limiter.counted(store.check_now(limiter.log(key, quota), quota, 1), 1)
     }
 }
 

@@ -73,8 +73,12 @@ struct Shared {
 
 impl Limiter {
     /// A limiter named `default`, with a [`MemoryStore`] of its own.
+    ///
+    /// In [metrics](crate::guide::monitoring#metrics), further ones are `default-2`, `default-3` and so
+    /// on. [`Limiter::with_store`] gives a name that does not depend on their order.
     pub fn new(quota: Quota) -> Self {
-        Self::with_store("default", quota, MemoryStore::new())
+        let (name, store) = ("default", Arc::new(MemoryStore::new()));
+        Self::from_parts(name, quota, store, Counters::unnamed(name), Arc::default()).registered()
     }
 
     /// A limiter that keeps its logs in `store`.
@@ -102,7 +106,7 @@ impl Limiter {
         store: impl Store,
     ) -> Result<Self, Error> {
         let name = Self::valid_name(name.as_ref())?;
-        Ok(Self::from_parts(name, quota, Arc::new(store), Arc::default()).announced())
+        Ok(Self::named(name, quota, Arc::new(store)).registered())
     }
 
     pub(crate) fn valid_name(name: &str) -> Result<&str, Error> {
@@ -119,7 +123,17 @@ impl Limiter {
         Ok(name)
     }
 
-    fn from_parts(name: &str, quota: Quota, store: Arc<dyn Store>, lines: Arc<Lines>) -> Self {
+    fn named(name: &str, quota: Quota, store: Arc<dyn Store>) -> Self {
+        Self::from_parts(name, quota, store, Counters::named(name), Arc::default())
+    }
+
+    fn from_parts(
+        name: &str,
+        quota: Quota,
+        store: Arc<dyn Store>,
+        counters: Counters,
+        lines: Arc<Lines>,
+    ) -> Self {
         Self(Arc::new(Shared {
             name: Name::new(name),
             first_quota: quota,
@@ -127,40 +141,47 @@ impl Limiter {
             description: OnceLock::new(),
             memory: MemoryStore::behind(&*store).cloned(),
             store,
-            counters: Counters::new(name),
+            counters,
             lost_refunds: LostRefunds::default(),
             lines,
             refusals: Refusals::default(),
         }))
     }
 
-    fn announced(self) -> Self {
+    /// Makes its metrics exist, at zero.
+    fn registered(self) -> Self {
         self.0.counters.announce();
         self
     }
 
-    /// A limiter that is never asked, and so has no metrics. It lends its name and its store.
-    pub(crate) fn parent(name: &str, store: Arc<dyn Store>) -> Result<Self, Error> {
-        Ok(Self::from_parts(Self::valid_name(name)?, Quota::per_second(0), store, Arc::default()))
+    /// A limiter that only supplies a name and a store to others. It is never checked, and has no
+    /// metrics.
+    pub(crate) fn template(name: &str, store: Arc<dyn Store>) -> Result<Self, Error> {
+        Ok(Self::named(Self::valid_name(name)?, Quota::per_second(0), store))
     }
 
-    /// A separate budget in the same store, named after this one.
-    pub(crate) fn child(&self, suffix: &str, quota: Quota) -> Self {
-        self.neighbor(&format!("{} {suffix}", self.name()), quota)
+    /// A separate budget in the same store, named after this one and the route.
+    pub(crate) fn for_route(&self, route: &str, quota: Quota) -> Self {
+        let (name, counters) =
+            (format!("{} {route}", self.name()), self.0.counters.for_route(route));
+        Self::from_parts(&name, quota, self.0.store.clone(), counters, Arc::default()).registered()
     }
 
-    /// Another limiter in the same store. `name` is valid.
-    pub(crate) fn neighbor(&self, name: &str, quota: Quota) -> Self {
-        Self::from_parts(name, quota, self.0.store.clone(), Arc::default()).announced()
-    }
-
-    /// The same budget under `quota`, for later requests only. Those that wait keep their places.
+    /// Another limiter in the same store. `name` must be valid.
     #[cfg(feature = "serde")]
-    pub(crate) fn successor(&self, quota: Quota) -> Self {
+    pub(crate) fn in_same_store(&self, name: &str, quota: Quota) -> Self {
+        Self::named(name, quota, self.0.store.clone()).registered()
+    }
+
+    /// A copy under `quota` that shares this one's logs and waiting lines. Unlike [`Self::set_quota`],
+    /// it leaves requests that are under way on the old quota.
+    #[cfg(feature = "serde")]
+    pub(crate) fn with_quota(&self, quota: Quota) -> Self {
         if self.quota() == quota {
             return self.clone();
         }
-        Self::from_parts(self.name(), quota, self.0.store.clone(), self.0.lines.clone())
+        let (name, Shared { store, lines, .. }) = (self.name(), &*self.0);
+        Self::from_parts(name, quota, store.clone(), Counters::named(name), lines.clone())
     }
 
     /// The limiter's name.
@@ -195,32 +216,35 @@ impl Limiter {
     /// [`Limiter::check`] for a request that costs `cost` units. A cost of 0 records nothing.
     #[inline]
     pub async fn check_n(&self, key: impl Into<Key>, cost: u64) -> Result<Decision, Error> {
-        let failed = |error: &Error| self.0.counters.error(error.kind());
-        let decision = 'decided: {
-            let reply = {
-                let changed = self.0.later_quota.get().map(|quota| quota.load());
-                let quota = changed.as_ref().map_or(&self.0.first_quota, |quota| &**quota);
-                let log = self.log(key.into(), quota);
-                if let Some(memory) = self.0.memory.as_ref().filter(|_| !quota.is_in_flight()) {
-                    break 'decided memory.check_now(log, quota, cost).inspect_err(failed)?.0;
-                }
-                self.check_elsewhere(log, quota, cost)
-            };
-            match reply {
-                Reply::Ready(answer) => answer.inspect_err(failed)?.0,
-                Reply::Later(answer) => answer.await.inspect_err(failed)?.0,
+        let reply = {
+            let changed = self.0.later_quota.get().map(|quota| quota.load());
+            let quota = changed.as_ref().map_or(&self.0.first_quota, |quota| &**quota);
+            let log = self.log(key.into(), quota);
+            if let Some(memory) = self.0.memory.as_ref().filter(|_| !quota.is_in_flight()) {
+                return self.counted(memory.check_now(log, quota, cost), cost);
             }
+            self.check_elsewhere(log, quota, cost)
         };
-        self.count(&decision, cost);
-        Ok(decision)
+        let answer = match reply {
+            Reply::Ready(answer) => answer,
+            Reply::Later(answer) => answer.await,
+        };
+        self.counted(answer, cost)
     }
 
+    /// Counts the answer to a plain check in the metrics, and returns its decision.
     #[inline(always)]
-    fn count(&self, decision: &Decision, cost: u64) {
-        self.0.counters.decision(decision, false);
+    fn counted(
+        &self,
+        answer: Result<(Decision, Receipt), Error>,
+        cost: u64,
+    ) -> Result<Decision, Error> {
+        let (decision, _) = answer.inspect_err(|error| self.0.counters.error(error.kind()))?;
+        self.0.counters.decision(&decision, false);
         if decision.is_allowed() {
             self.0.counters.charged(cost);
         }
+        Ok(decision)
     }
 
     /// Of the name and the first quota. `describe` is asked at most once.

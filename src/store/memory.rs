@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::clock::Clock;
 use super::table::{Entry, Table};
-use super::{Check, Extended, LogId, Receipt, Reply, Store, Tally};
+use super::{Check, Extended, LogId, Receipt, Reply, Store, Tally, assert_no_clones};
 use crate::log::{Log, Stamp};
 use crate::quota::Nanos;
 use crate::{Decision, Error, Quota, Usage};
@@ -16,8 +16,8 @@ pub(super) const DEFAULT_MAX_BYTES: usize = 512 << 20;
 
 /// Keeps logs in this process. Decisions are ready at once, and need no runtime.
 ///
-/// Clones share their logs, so set a store up before you clone it. Idle keys are dropped a few
-/// shards at a time in the course of other calls; there is no task to start.
+/// Clones share their logs and settings, so set a store up before you clone it. Idle keys are
+/// dropped a few shards at a time in the course of other calls; there is no task to start.
 ///
 /// ```
 /// use tower_sliding_window::{Limiter, MemoryStore, Quota};
@@ -44,8 +44,14 @@ impl MemoryStore {
     /// At the cap, the lightest keys move to counters that they share, which take up to a fifth
     /// more. Those keys, and new ones, may then be counted too high, but never too low. Heavy keys
     /// stay exact for as long as they fit.
+    ///
+    /// # Panics
+    ///
+    /// If the store has clones, which would no longer share its logs.
     #[must_use]
+    #[track_caller]
     pub fn max_bytes(self, max_bytes: usize) -> Self {
+        assert_no_clones(&self.table, "MemoryStore::new");
         Self { table: Arc::new(Table::new(max_bytes)), ..self }
     }
 
@@ -60,8 +66,14 @@ impl MemoryStore {
     /// let start = Instant::now();
     /// let store = MemoryStore::new().clock(move || start.elapsed());
     /// ```
+    ///
+    /// # Panics
+    ///
+    /// If the store has clones, which would no longer share its logs.
     #[must_use]
+    #[track_caller]
     pub fn clock(self, clock: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
+        assert_no_clones(&self.table, "MemoryStore::new");
         Self { table: Arc::new(Table::new(self.table.max_bytes())), clock: Clock::custom(clock) }
     }
 

@@ -113,6 +113,17 @@ impl<S: Store + ?Sized> Store for Arc<S> {
     }
 }
 
+/// Guards a store's setters. Each builds a new store, which would silently part from the clones that
+/// hold `shared`.
+#[track_caller]
+fn assert_no_clones<T>(shared: &Arc<T>, constructor: &str) {
+    assert!(
+        Arc::strong_count(shared) == 1,
+        "this store has been cloned, and a setting would part it from its clones; make settings \
+         before `clone`, or call `{constructor}` again for a separate store"
+    );
+}
+
 /// Whatever a store needs to find an admission again. Only the store that made it reads it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Receipt(pub [u64; 4]);

@@ -6,6 +6,7 @@ use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Unit, with
 use tokio::time::Instant;
 
 use super::Correction;
+use super::label::LimiterLabel;
 use crate::{Decision, ErrorKind};
 
 static METADATA: Metadata = Metadata::new(module_path!(), Level::INFO, None);
@@ -59,6 +60,7 @@ fn histogram(key: &Key) -> Histogram {
 pub(crate) struct Counters(Box<Keys>);
 
 struct Keys {
+    label: LimiterLabel,
     /// Allowed, refused, and refused in a dry run.
     decisions: [Key; 3],
     errors: [Key; ERROR_KINDS.len()],
@@ -73,14 +75,29 @@ struct Keys {
 }
 
 impl Counters {
-    pub(crate) fn new(limiter: &str) -> Self {
-        let limiter = Label::new("limiter", std::sync::Arc::<str>::from(limiter));
+    pub(crate) fn named(limiter: &str) -> Self {
+        Self::new(LimiterLabel::named(limiter))
+    }
+
+    /// For a limiter that has only the default `name`, and must not share its series with others.
+    pub(crate) fn unnamed(name: &str) -> Self {
+        Self::new(LimiterLabel::numbered(name))
+    }
+
+    /// For the limiter of one of this one's routes.
+    pub(crate) fn for_route(&self, route: &str) -> Self {
+        Self::new(self.0.label.with_suffix(route))
+    }
+
+    fn new(label: LimiterLabel) -> Self {
+        let limiter = Label::new("limiter", label.text.clone());
         let plain = |name| Key::from_parts(name, vec![limiter.clone()]);
         let labelled = |name, label: &'static str, value: &'static str| {
             Key::from_parts(name, vec![limiter.clone(), Label::new(label, value)])
         };
         let settled = |direction| labelled(SETTLED, "direction", direction);
         Self(Box::new(Keys {
+            label,
             decisions: ["allowed", "refused", "would_refuse"]
                 .map(|outcome| labelled(DECISIONS, "outcome", outcome)),
             errors: ERROR_KINDS.map(|kind| labelled(ERRORS, "kind", kind)),

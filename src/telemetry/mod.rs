@@ -1,5 +1,7 @@
 //! Rationed log lines, and the metrics of the `metrics` feature.
 
+#[cfg(feature = "metrics")]
+mod label;
 #[cfg_attr(not(feature = "metrics"), path = "no_meters.rs")]
 mod meters;
 

@@ -8,7 +8,15 @@ pub(crate) struct Counters;
 pub(crate) struct Waiting;
 
 impl Counters {
-    pub(crate) fn new(_limiter: &str) -> Self {
+    pub(crate) fn named(_limiter: &str) -> Self {
+        Self
+    }
+
+    pub(crate) fn unnamed(_name: &str) -> Self {
+        Self
+    }
+
+    pub(crate) fn for_route(&self, _route: &str) -> Self {
         Self
     }
 

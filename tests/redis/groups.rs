@@ -1,12 +1,12 @@
 //! A group is one atomic step on one server, and is all or nothing on anything else.
 
 use futures_util::future::join_all;
-use tower_sliding_window::{Charge, ErrorKind, Limiter, OnFailure, RedisStore};
+use tower_sliding_window::{Charge, ErrorKind, Limiter, OnFailure, RedisStore, Store};
 
 use crate::cluster::{cluster, one_node_cluster};
 use crate::relay::Relay;
 use crate::servers::{Server, eventually, patient, strict};
-use crate::support::{colleagues_refused, named, used};
+use crate::support::{colleagues_refused, named, panic_message, used};
 
 /// Three limits, of which the last is the tightest.
 fn limits(store: &RedisStore) -> [Limiter; 3] {
@@ -162,4 +162,22 @@ async fn a_group_that_a_lost_log_refuses_is_taken_back_from_the_others() {
     server.run(&format!("DEL {}", server.query::<Vec<String>>("KEYS *:c:*")[0]));
     assert!(!charge(&limits, 0).await.decision().is_allowed());
     assert_eq!(each_used(&limits, 0).await, [5; 3]);
+}
+
+#[tokio::test]
+async fn a_setting_cannot_part_a_store_from_its_clones_but_a_prefix_can() {
+    let server = Server::start("").await;
+    let store = strict(&server.url());
+    store.verify().await.unwrap();
+    let store = store.prefetch(std::time::Duration::from_millis(100));
+    assert!(
+        panic_message(|| store.clone().on_failure(OnFailure::Allow)).contains("`RedisStore::open`")
+    );
+
+    let id = |store: &RedisStore| store.extended().unwrap().id();
+    assert_eq!(id(&store.clone().prefix("sliding-window:")), id(&store));
+    let other = store.clone().prefix("other:").on_failure(OnFailure::Allow);
+    for (store, is_allowed) in [(&store, true), (&other, true), (&store, false)] {
+        assert_eq!(named("api", "1/hour", store).check(7).await.unwrap().is_allowed(), is_allowed);
+    }
 }

@@ -343,8 +343,8 @@ async fn a_look_does_not_count_the_replicas_own_units() {
 #[tokio::test]
 async fn units_go_back_by_tokios_paused_time() {
     let (server, start) = (Server::start("").await, tokio::time::Instant::now());
-    let store = strict(&server.url()).clock(move || secs(1) + start.elapsed());
-    let [busy, other] = [store.clone().prefetch(secs(30)), store].map(|it| limiter(QUOTA, it));
+    let store = || strict(&server.url()).clock(move || secs(1) + start.elapsed());
+    let [busy, other] = [store().prefetch(secs(30)), store()].map(|it| limiter(QUOTA, it));
     let mut spent = 0;
     while used(&other, 0).await == spent {
         admit(&busy, 1).await;

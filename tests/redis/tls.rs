@@ -1,6 +1,7 @@
 //! TLS: whom the store trusts, and who trusts it.
 
 use rcgen::{CertifiedKey, KeyPair};
+use tokio_rustls::rustls::crypto::CryptoProvider;
 use tower_sliding_window::RedisStore;
 use tower_sliding_window::store::conformance;
 
@@ -46,6 +47,10 @@ async fn conforms_and_distrusts_strangers_and_other_names() {
     .await;
     assert_set_up_error(strict(&url).root_certificates("ca.pem"), "no certificates in PEM").await;
     conformance::run(|clock| trusting(&ours, &url).clock(clock)).await;
+    assert!(
+        CryptoProvider::get_default().is_none(),
+        "the process's provider is the program's to pick"
+    );
 }
 
 #[tokio::test]

@@ -42,6 +42,9 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use http::request::Parts;
+/// A range of addresses, for [`ClientIp::trust_proxies`] and as a [`Key`].
+#[doc(no_inline)]
+pub use ipnet::IpNet;
 
 pub use self::client_ip::ClientIp;
 #[cfg(feature = "cookie")]

@@ -10,7 +10,8 @@ use super::Plan;
 use super::fields::Fields;
 use super::key::{self, Extractor, KeyPart};
 use super::value::{Flaw, Value};
-use crate::layer::member::{Hook, Member};
+use crate::layer::hooks::Hook;
+use crate::layer::member::Member;
 use crate::layer::routes::{Pattern, Table};
 use crate::{Limiter, Quota};
 
@@ -121,7 +122,7 @@ impl Limit {
     fn hook<In, Out>(
         self: &Arc<Self>,
         hook: impl Fn(&Self, &In) -> Out + Send + Sync + 'static,
-    ) -> Hook<In, Out> {
+    ) -> Option<Hook<In, Out>> {
         let limit = self.clone();
         Some(Arc::new(move |input| hook(&limit, input)))
     }

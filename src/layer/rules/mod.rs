@@ -21,7 +21,8 @@ use self::key::Extractor;
 use self::limit::{Limit, place};
 pub use self::plan::Plan;
 use self::value::{Flaw, Value};
-use super::member::{Hook, Member};
+use super::hooks::Hook;
+use super::member::Member;
 use crate::{Error, KeyExtractor, Limiter, Quota, telemetry};
 
 /// Limits as data, for [`SlidingWindowLayer::from_rules`](crate::SlidingWindowLayer::from_rules).
@@ -134,23 +135,23 @@ impl Rules {
         limit: &str,
         estimate: impl Fn(&Parts) -> u64 + Send + Sync + 'static,
     ) -> Self {
-        self.code.estimates.insert(limit.trim().into(), Some(Arc::new(estimate)));
+        self.code.estimates.insert(limit.trim().into(), Arc::new(estimate));
         self
     }
 
     /// A member for each limit, and the code that they use: what is `kept`, and what these rules add.
     ///
-    /// `parent` has the store. `limiter` is called only once nothing can fail.
+    /// `template` has the store. `limiter` is called only once nothing can fail.
     pub(super) fn members(
         &self,
-        (parent, kept): (&Limiter, &Code),
+        (template, kept): (&Limiter, &Code),
         limiter: impl Fn(&str, Quota) -> Limiter,
     ) -> Result<(Vec<Member>, Code), Error> {
         let mut code = kept.clone();
         code.keys.extend(self.code.keys.clone());
         code.estimates.extend(self.code.estimates.clone());
 
-        let extractors = self.file.limits.iter().map(|limit| self.check(limit, parent, &code));
+        let extractors = self.file.limits.iter().map(|limit| self.check(limit, template, &code));
         let extractors = extractors.collect::<Result<Vec<_>, _>>().map_err(Error::config)?;
         for name in code.estimates.keys().filter(|name| !self.names().any(|own| own == *name)) {
             tracing::warn!(
@@ -165,7 +166,7 @@ impl Rules {
             }
             let mut member = limit.member(limiter(&limit.name, limit.quota), extractor);
             if let Some(estimate) = code.estimates.get(&limit.name) {
-                (member.cost_fn, member.is_metered) = (estimate.clone(), true);
+                (member.cost_fn, member.is_metered) = (Some(estimate.clone()), true);
             }
             member
         });
@@ -173,12 +174,12 @@ impl Rules {
     }
 
     /// Holds a limit against the program and its store, and returns its extractor.
-    fn check(&self, limit: &Limit, parent: &Limiter, code: &Code) -> Result<Extractor, Flaw> {
+    fn check(&self, limit: &Limit, template: &Limiter, code: &Code) -> Result<Extractor, Flaw> {
         let flawed = |field: &str, flaw: &str| in_field(&place(&limit.name), field, flaw);
         let plans = limit.plans.values().map(|quota| ("plans", quota));
         for (field, quota) in [("quota", &limit.quota)].into_iter().chain(plans) {
             let fix = "the store cannot hold bans or slots in flight; give it plain windows";
-            parent.can_enforce(quota).map_err(|_| flawed(field, fix))?;
+            template.can_enforce(quota).map_err(|_| flawed(field, fix))?;
         }
         if limit.cost.is_some() && code.estimates.contains_key(&limit.name) {
             return Err(flawed("cost", "the program estimates this limit's costs; remove it"));

@@ -21,7 +21,7 @@ pub use self::settings::OnFailure;
 use self::settings::Settings;
 use self::url::Target;
 use super::clock::Clock;
-use super::{Check, Extended, LogId, Receipt, Reply, Store};
+use super::{Check, Extended, LogId, Receipt, Reply, Store, assert_no_clones};
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::quota::Nanos;
@@ -31,7 +31,7 @@ use crate::{Decision, Error, Quota, Usage};
 ///
 /// It gives the same answers as [`MemoryStore`](crate::MemoryStore), to the microsecond. Its
 /// first call starts a thread for its connections, and a Tokio runtime that calls it must have I/O
-/// enabled. Clones share that thread, so set a store up before you clone it.
+/// enabled. Clones share that thread.
 ///
 /// ```
 /// use tower_sliding_window::{Limiter, Quota, RedisStore, SlidingWindowLayer, key};
@@ -41,10 +41,18 @@ use crate::{Decision, Error, Quota, Usage};
 /// let layer = SlidingWindowLayer::new(api, key::ClientIp::new());
 /// # Ok::<(), tower_sliding_window::Error>(())
 /// ```
+///
+/// # Panics
+///
+/// Set a store up before you clone it. Every setter but [`prefix`](Self::prefix) panics on a store
+/// that has clones, because it would no longer share their atomic groups, or what they know in an
+/// outage. For two sets of settings, [`open`](Self::open) two stores.
 #[derive(Clone)]
 pub struct RedisStore {
     replica: Arc<Replica>,
     prefetch: Option<Arc<Prefetch>>,
+    /// Counts the clones. The count of `replica` would include calls that are still running.
+    clones: Arc<()>,
 }
 
 impl RedisStore {
@@ -91,9 +99,15 @@ impl RedisStore {
     }
 
     /// Starts every Redis key with `prefix`, in place of `sliding-window:`.
+    ///
+    /// Another prefix means other logs, so on a clone this gives a separate store.
     #[must_use]
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
-        self.with(|settings| settings.prefix = prefix.into())
+        let (prefix, settings) = (prefix.into(), &*self.replica.settings);
+        if prefix == settings.prefix {
+            return self;
+        }
+        Self::new(Settings { prefix, ..settings.clone() })
     }
 
     /// Sets how long Redis may be silent before it counts as down, in place of 250 ms.
@@ -114,6 +128,7 @@ impl RedisStore {
 
     /// Picks what happens while Redis does not answer, in place of [`OnFailure::LimitLocally`].
     #[must_use]
+    #[track_caller]
     pub fn on_failure(self, policy: OnFailure) -> Self {
         self.with(|settings| settings.on_failure = policy)
     }
@@ -123,6 +138,7 @@ impl RedisStore {
     /// The cap works as [`MemoryStore::max_bytes`](crate::MemoryStore::max_bytes) does, and changes
     /// none of Redis's own answers.
     #[must_use]
+    #[track_caller]
     pub fn max_local_bytes(self, max_bytes: usize) -> Self {
         self.with(|settings| settings.max_local_bytes = max_bytes)
     }
@@ -147,6 +163,7 @@ impl RedisStore {
     /// # Ok::<(), tower_sliding_window::Error>(())
     /// ```
     #[must_use]
+    #[track_caller]
     pub fn prefetch(self, time: Duration) -> Self {
         self.with(|settings| settings.prefetch = time.min(Quota::MAX_WINDOW))
     }
@@ -155,6 +172,7 @@ impl RedisStore {
     /// `TIME`. All replicas must then agree on it, as they do on the time since the Unix epoch.
     /// It is read on several threads.
     #[must_use]
+    #[track_caller]
     pub fn clock(self, clock: impl Fn() -> Duration + Send + Sync + 'static) -> Self {
         self.with(|settings| settings.clock = Some(Clock::custom(clock)))
     }
@@ -175,6 +193,7 @@ impl RedisStore {
     /// # Ok::<(), tower_sliding_window::Error>(())
     /// ```
     #[must_use]
+    #[track_caller]
     pub fn credentials<F>(self, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<Credentials, Box<dyn std::error::Error + Send + Sync>>>
@@ -187,6 +206,7 @@ impl RedisStore {
     /// Trusts the certificate authorities in `pem`, in place of the system's.
     #[cfg(feature = "redis-tls")]
     #[must_use]
+    #[track_caller]
     pub fn root_certificates(self, pem: impl Into<Vec<u8>>) -> Self {
         self.with(|settings| settings.root_certificates = Some(pem.into()))
     }
@@ -204,6 +224,7 @@ impl RedisStore {
     /// ```
     #[cfg(feature = "redis-tls")]
     #[must_use]
+    #[track_caller]
     pub fn client_certificate(
         self,
         chain: impl Into<Vec<u8>>,
@@ -212,7 +233,9 @@ impl RedisStore {
         self.with(|settings| settings.client_certificate = Some((chain.into(), private_key.into())))
     }
 
+    #[track_caller]
     fn with(self, change: impl FnOnce(&mut Settings)) -> Self {
+        assert_no_clones(&self.clones, "RedisStore::open");
         let mut settings = Settings::clone(&self.replica.settings);
         change(&mut settings);
         Self::new(settings)
@@ -221,7 +244,7 @@ impl RedisStore {
     fn new(settings: Settings) -> Self {
         let (time, replica) = (settings.prefetch, Arc::new(Replica::new(settings)));
         let prefetch = || Arc::new(Prefetch::new(replica.clone(), time.as_nanos() as Nanos));
-        Self { prefetch: (!time.is_zero()).then(prefetch), replica }
+        Self { prefetch: (!time.is_zero()).then(prefetch), replica, clones: Arc::default() }
     }
 }
 

@@ -188,9 +188,7 @@ impl<V: Expiring> Entry<'_, V> {
     #[inline]
     fn keep_to_the_cap(self) {
         drop(self.shard);
-        if !self.table.may_grow(0) {
-            let _emptied_meanwhile = self.table.make_room(self.now);
-        }
+        self.table.keep_to_the_cap(self.now);
     }
 
     #[inline(never)]

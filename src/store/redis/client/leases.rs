@@ -3,7 +3,7 @@
 //! On Redis a slot is an entry in a window of [`Quota::LEASE`], so a dead replica's slots expire. A
 //! live one renews each in good time, by recording it anew and refunding the old entry.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -16,6 +16,7 @@ use crate::few::Few;
 use crate::log::Stamp;
 use crate::quota::Nanos;
 use crate::store::redis::script::{Answer, Call, Request};
+use crate::sync::lock;
 
 /// A third of a lease, so that one survives an outage of twice this.
 const RENEW_AFTER: Nanos = Quota::LEASE.as_nanos() as Nanos / 3;
@@ -50,7 +51,7 @@ impl Leases {
     }
 
     fn held(&self) -> MutexGuard<'_, Held> {
-        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.held)
     }
 
     /// Returns the lease's id. Slots that were admitted in an outage get their entry after it.

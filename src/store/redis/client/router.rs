@@ -1,7 +1,7 @@
 //! Picks the server for each key. Only a cluster has more than one.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
@@ -18,6 +18,7 @@ use super::server::Server;
 use crate::store::redis::script::Call;
 use crate::store::redis::settings::Settings;
 use crate::store::redis::url::Address;
+use crate::sync::lock;
 use crate::telemetry::LostRefunds;
 
 type StartWorker = fn(&Arc<Router>, &Arc<Server>);
@@ -144,7 +145,7 @@ impl Router {
     }
 
     fn nodes(&self) -> MutexGuard<'_, HashMap<Address, Arc<Server>>> {
-        self.nodes.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.nodes)
     }
 
     fn node(self: &Arc<Self>, address: Address) -> Arc<Server> {

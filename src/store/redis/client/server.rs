@@ -1,6 +1,6 @@
 //! One server as callers see it: a queue, and whether the server is down.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use tokio::sync::Notify;
@@ -12,6 +12,7 @@ use super::queue::Queue;
 use crate::Error;
 use crate::store::redis::script::{Answers, Call};
 use crate::store::redis::url::Address;
+use crate::sync::lock;
 
 pub(super) struct Server {
     pub(super) name: String,
@@ -42,7 +43,7 @@ impl Server {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// Takes a job, or gives it back if this server is retired.

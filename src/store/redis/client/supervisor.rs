@@ -1,7 +1,7 @@
 //! Runs a session from the client's thread: keeps its time, and picks its host.
 
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use super::server::Server;
 use super::session::{Ending, Session};
 use super::waiting::Ticks;
 use crate::Error;
+use crate::sync::lock;
 
 /// How long a silent connection is kept, to take back what the server admits when it wakes.
 const MAX_LATENESS: Duration = Duration::from_secs(600);
@@ -17,10 +18,6 @@ const MAX_LATENESS: Duration = Duration::from_secs(600);
 pub(super) struct Supervisor {
     session: Arc<Mutex<Session>>,
     server: Arc<Server>,
-}
-
-fn lock(session: &Mutex<Session>) -> MutexGuard<'_, Session> {
-    session.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Supervisor {

@@ -31,12 +31,12 @@ impl Replica {
         receipt: Receipt,
         left: u64,
     ) {
-        let Receipt([time, generation, local_time, local_generation]) = receipt;
+        let (on_redis, local) = stamps(receipt);
         if let Some(fallback) = self.fallback().filter(|_| spent.cost > 0) {
-            fallback.record_since(spent, Stamp { time: local_time, generation: local_generation });
+            fallback.record_since(spent, local);
         }
         if left > 0 {
-            self.owe_unheard(Call::new(key, Request::refund(left, Stamp { time, generation })));
+            self.owe_unheard(Call::new(key, Request::refund(left, on_redis)));
         }
     }
 
@@ -47,14 +47,16 @@ impl Replica {
         receipt: Receipt,
         cost: u64,
     ) -> Reply<()> {
-        let Receipt([time, generation, local_time, local_generation]) = receipt;
+        let (on_redis, local) = stamps(receipt);
         if let Some(fallback) = self.fallback() {
-            fallback.refund(id, Stamp { time: local_time, generation: local_generation }, cost);
+            fallback.refund(id, local, cost);
         }
-        let entry = match generation {
+        let entry = match on_redis.generation {
             0 => None,
-            LEASED => self.client.get().and_then(|client| client.leases.release(time, cost)),
-            _ => Some(Stamp { time, generation }),
+            LEASED => {
+                self.client.get().and_then(|client| client.leases.release(on_redis.time, cost))
+            }
+            _ => Some(on_redis),
         };
         match entry.filter(|_| cost > 0) {
             Some(entry) => self.owe(Call::new(key, Request::refund(cost, entry))),
@@ -82,4 +84,9 @@ impl Replica {
             Ok(())
         })
     }
+}
+
+/// An admission's entry on Redis, and the one in this replica's memory.
+fn stamps(Receipt([time, generation, local_time, local_generation]): Receipt) -> (Stamp, Stamp) {
+    (Stamp { time, generation }, Stamp { time: local_time, generation: local_generation })
 }

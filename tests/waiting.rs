@@ -2,6 +2,9 @@
 
 mod support;
 
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use axum::routing::get;
@@ -278,6 +281,90 @@ async fn over_a_hyper_client_it_paces_outgoing_calls() {
         async |_| collect(paced.clone().oneshot(request(&url)).await.unwrap()).await.into_body();
     assert_eq!(join_all((0..20).map(call)).await, ["Hello!"; 20]);
     assert_eq!(most_in_any_window(admissions.take(), millis(100)), 5);
+}
+
+/// Sends 100 calls at once to an upstream that each reaches after its `delay`. Returns the most that
+/// arrive in one second, and the seconds that all take.
+async fn seen_upstream(pacing: SlidingWindowLayer, delay: impl Fn(u64) -> u64) -> (usize, u64) {
+    let (start, arrivals) = (Instant::now(), RefCell::new(Vec::new()));
+    let upstream = service_fn(async |request: TestRequest| {
+        sleep(millis(delay(request.uri().path()[1..].parse().unwrap()))).await;
+        arrivals.borrow_mut().push(start.elapsed());
+        answer(request).await
+    });
+    let paced = pacing.max_wait(secs(600)).layer(upstream);
+    let call = async |number| {
+        collect(paced.clone().oneshot(request(&format!("/{number}"))).await.unwrap()).await.status()
+    };
+    assert_eq!(join_all((0..100).map(call)).await, [200; 100]);
+    (most_in_any_window(arrivals.take(), secs(1)), start.elapsed().as_secs())
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_manuals_pacing_holds_at_the_upstream_whatever_the_delays() {
+    let layer = |text| SlidingWindowLayer::new(quota(text), key::Global);
+    let recipe = || layer("1/125ms").and(layer("2 in flight"));
+    let slow_start = |call| if call < 10 { 300 } else { 5 };
+    assert_eq!(seen_upstream(layer("10/s"), slow_start).await.0, 20);
+    assert_eq!(seen_upstream(recipe(), |_| 20).await, (8, 12));
+    assert!(seen_upstream(recipe(), slow_start).await.0 <= 10);
+    for seed in 0..50 {
+        let delay = |call| {
+            let mut rng = fastrand::Rng::with_seed(100 * seed + call);
+            if rng.u8(..8) == 0 { rng.u64(..3_000) } else { 1 }
+        };
+        assert!(seen_upstream(recipe(), delay).await.0 <= 10, "seed {seed}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_wait_for_two_limits_by_turns_keep_their_order() {
+    let store = MemoryStore::new();
+    let layer = |name, text| SlidingWindowLayer::new(named(name, text, &store), key::Global);
+    let layer = layer("slow", "2/s").and(layer("even", "1/300ms")).max_wait(secs(12));
+    let start = Instant::now();
+    let client = async |number: u64| {
+        sleep(millis(10 * number)).await;
+        assert_eq!(send(&layer, request("/")).await.status(), 200, "number {number}");
+        start.elapsed()
+    };
+    let times = join_all((0..20).map(client)).await;
+    assert!(times.is_sorted() && times[19] < secs(11), "{times:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_line_does_not_change_over_whenever_slots_and_a_window_refuse_by_turns() {
+    // Each call to the store reads its clock once.
+    let (start, calls) = (Instant::now(), Arc::new(AtomicU64::new(0)));
+    let counter = calls.clone();
+    let store = MemoryStore::new().clock(move || {
+        counter.fetch_add(1, Relaxed);
+        start.elapsed()
+    });
+    let layer = |name, text| SlidingWindowLayer::new(named(name, text, &store), key::Global);
+    let pacing = layer("window", "1/125ms").and(layer("slots", "2 in flight"));
+    seen_upstream(pacing, |call| if call % 4 < 2 { 400 } else { 1 }).await;
+    assert!(calls.load(Relaxed) < 2_000, "{calls:?} calls to the store for 100 requests");
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_who_waits_for_a_window_of_its_own_keeps_no_free_slot_from_others() {
+    let own = SlidingWindowLayer::new(quota("1/10s"), key::Header::new("user"));
+    let slots = SlidingWindowLayer::new(quota("1 in flight"), key::Global);
+    let slow = service_fn(async |request: TestRequest| {
+        sleep(secs(2)).await;
+        answer(request).await
+    });
+    let (service, start) = (own.and(slots).max_wait(secs(60)).layer(slow), Instant::now());
+    let call = async |user, after| {
+        sleep(millis(after)).await;
+        collect(service.clone().oneshot(with_header(request("/"), "user", user)).await.unwrap())
+            .await;
+        start.elapsed().as_secs()
+    };
+    // Both of b's calls queue for the slot, and the second is left at the front of that line.
+    let done = tokio::join!(call("a", 0), call("b", 1), call("b", 2), call("c", 6_000));
+    assert_eq!(done, (2, 4, 14, 8));
 }
 
 #[tokio::test(start_paused = true)]

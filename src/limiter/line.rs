@@ -5,12 +5,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::sync::futures::OwnedNotified;
 use tokio::sync::{Notify, oneshot};
 
 use crate::Key;
+use crate::sync::lock;
 
 /// The most requests that a layer holds for one limiter, and for one of its keys.
 const MAX_HELD: usize = 65_536;
@@ -33,6 +34,8 @@ struct Line {
     called_units: u128,
     /// The cost of each waiter that it has had, unless they differ.
     common_cost: Option<u64>,
+    /// Likewise for the fingerprint of all the limits that each waiter is under.
+    common_limits: Option<u64>,
     room: Room,
     changed: Arc<Notify>,
 }
@@ -56,6 +59,7 @@ pub(super) struct Room {
 pub(super) struct Ahead {
     pub(super) units: u64,
     pub(super) common_cost: Option<u64>,
+    pub(super) common_limits: Option<u64>,
 }
 
 /// A waiter's place, which it gives up when this is dropped.
@@ -76,7 +80,7 @@ pub(super) struct Place {
 
 impl Lines {
     fn by_key(&self) -> MutexGuard<'_, HashMap<Key, Line>> {
-        self.by_key.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.by_key)
     }
 
     /// Those whom a newcomer would stand behind, unless there seems to be room for all of them and
@@ -105,10 +109,15 @@ impl Lines {
     }
 
     /// Goes to the back of the key's line. A new line starts with `room`.
-    pub(super) fn join(self: &Arc<Self>, key: Key, cost: u64, room: Room) -> Place {
+    pub(super) fn join(self: &Arc<Self>, key: Key, cost: u64, limits: u64, room: Room) -> Place {
         let mut by_key = self.by_key();
         let units = cost.max(1);
-        let new_line = || Line { room, common_cost: Some(units), ..Line::default() };
+        let new_line = || Line {
+            room,
+            common_cost: Some(units),
+            common_limits: Some(limits),
+            ..Line::default()
+        };
         let line = by_key.entry(key).or_insert_with(new_line);
         let (ticket, ahead) = (line.next_ticket, line.everyone());
         let is_overflow =
@@ -117,6 +126,10 @@ impl Lines {
         line.len += 1;
         line.units += u128::from(units);
         line.common_cost.take_if(|cost| *cost != units);
+        if line.common_limits.take_if(|common| *common != limits).is_some() {
+            // The first waiter may be holding the line up for a limit that this one is not under.
+            line.changed.notify_waiters();
+        }
         let (call, changed) = (line.enqueue(ticket, units), line.changed.clone());
         let lines = self.clone();
         Place { lines, key, ticket, units, call, changed, room_left: None, ahead, is_overflow }
@@ -125,7 +138,11 @@ impl Lines {
 
 impl Line {
     fn everyone(&self) -> Ahead {
-        Ahead { units: self.units.try_into().unwrap_or(u64::MAX), common_cost: self.common_cost }
+        Ahead {
+            units: self.units.try_into().unwrap_or(u64::MAX),
+            common_cost: self.common_cost,
+            common_limits: self.common_limits,
+        }
     }
 
     fn enqueue(&mut self, ticket: u64, units: u64) -> oneshot::Receiver<bool> {
@@ -168,6 +185,11 @@ impl Place {
     /// Completes when room may have come early, at any time from this call on.
     pub(super) fn changed(&self) -> OwnedNotified {
         self.changed.clone().notified_owned()
+    }
+
+    /// Whether everyone in this line is under the same limits.
+    pub(super) fn shares_all_limits(&self) -> bool {
+        self.lines.by_key().get(&self.key).is_some_and(|line| line.common_limits.is_some())
     }
 
     /// After a refusal, waits to be called again from the same place.

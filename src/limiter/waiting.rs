@@ -1,12 +1,16 @@
 //! Waiting for room instead of being refused.
 
+use std::hash::BuildHasher;
+use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::quality::FixedState;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::line::{Ahead, Place, Room};
 use super::part::{Hold, Part};
 use super::{Deciding, Group, Limiter};
+use crate::few::Few;
 use crate::telemetry::Waiting;
 use crate::{Decision, Error, ErrorKind, Key};
 
@@ -72,11 +76,22 @@ impl Part<'_> {
         self.max_wait == FOREVER || self.ahead().is_some()
     }
 
-    fn join_line(&self) -> Place {
+    fn join_line(&self, limits: u64) -> Place {
         let cost = self.total_cost();
         let guess = Room { units: self.quota().smallest_limit(), only_for_cost: Some(cost.max(1)) };
         let room = if self.answer.is_none() { guess } else { Room::default() };
-        self.limiter.0.lines.join(self.log().key, cost, room)
+        self.limiter.0.lines.join(self.log().key, cost, limits, room)
+    }
+
+    /// When to ask again after this limit's refusal.
+    fn retry_delay(&self) -> Duration {
+        match self.decision() {
+            Some(decision) if decision.may_end_early() => decision.reset_after().min(POLL),
+            Some(decision) if decision.is_banned() || !self.quota().is_in_flight() => {
+                decision.reset_after()
+            }
+            _ => POLL,
+        }
     }
 
     fn put_off_ban(&mut self) {
@@ -144,17 +159,25 @@ impl Group<'_> {
         is_open(self)?;
         let has_deadline = self.parts.iter().all(|part| part.max_wait < FOREVER);
 
-        // A request that has no hope must not join a line, where others would count it as ahead.
-        let seen: Vec<_> = self.parts.iter().map(|part| part.ahead().unwrap_or_default()).collect();
+        // A request that has queued is here because another limit has just refused it, and must wait
+        // for that one. Those left in its old line are behind it, so they do not count.
+        let is_newcomer = !self.parts.iter().any(|part| part.was_awaited);
+        let ahead = |part: &Part| part.ahead().filter(|_| is_newcomer).unwrap_or_default();
+        let seen: Vec<_> = self.parts.iter().map(ahead).collect();
+        // A request that cannot be served in time must not join a line, where others would count it.
         if has_deadline && seen.iter().any(|ahead| ahead.units > 0) {
             self.forecast(|at| seen[at]).await;
             is_open(self)?;
         }
         let may_wait = |(_, part): &(usize, &Part)| !part.max_wait.is_zero();
         let candidates = self.parts.iter().enumerate().filter(may_wait);
-        let (at, part) =
-            candidates.max_by_key(|(_, part)| part.decision().map(Decision::importance))?;
-        let place = part.join_line();
+        let limits = self.fingerprint();
+        let (at, part) = candidates.max_by_key(|&(at, part)| {
+            // A line for slots may also hold those who wait for this request's other limits.
+            let has_peers = part.quota().is_in_flight() && seen[at].common_limits == Some(limits);
+            (has_peers, part.decision().map(Decision::importance))
+        })?;
+        let place = part.join_line(limits);
         if has_deadline && place.ahead.units > seen[at].units {
             self.forecast(|other| if other == at { place.ahead } else { seen[other] }).await;
             is_open(self)?;
@@ -162,6 +185,23 @@ impl Group<'_> {
         self.parts[at].was_awaited = true;
         let is_turned_away = has_deadline && place.is_overflow && !self.may_pass();
         (!is_turned_away).then_some((at, place))
+    }
+
+    /// Equal for requests that are under the same limiters and keys.
+    fn fingerprint(&self) -> u64 {
+        let log = |part: &Part| (Arc::as_ptr(&part.limiter.0.lines), part.log().key);
+        FixedState::default().hash_one(self.parts.iter().map(log).collect::<Few<_>>())
+    }
+
+    /// How long to wait in the line of the part `at`, which has a free slot, for the windows that
+    /// refuse. Slots and windows often refuse by turns, and a whole line would change over each time.
+    /// `None` if the request must move, because it would hold up someone who could pass.
+    fn wait_in_place(&self, at: usize, place: &Place) -> Option<Duration> {
+        let refusing = self.parts.iter().filter(|part| part.is_obstacle());
+        let may_stay = self.parts[at].quota().is_in_flight()
+            && refusing.clone().all(|part| !part.quota().is_in_flight())
+            && place.shares_all_limits();
+        refusing.filter(|_| may_stay).map(Part::retry_delay).max()
     }
 
     /// A request that is refused after all starts the bans that waiting would not have.
@@ -202,7 +242,10 @@ impl Group<'_> {
             let part = &self.parts[at];
             let wait = match &part.answer {
                 Some(Ok(decision)) if decision.is_allowed() => {
-                    return place.leave(decision.remaining());
+                    match self.wait_in_place(at, &place) {
+                        Some(wait) if !self.is_final(arrival.elapsed()) => wait,
+                        _ => return place.leave(decision.remaining()),
+                    }
                 }
                 Some(Err(error)) if error.kind() == ErrorKind::StoreBusy && max_wait == FOREVER => {
                     part.limiter.0.counters.error(error.kind());
@@ -210,11 +253,7 @@ impl Group<'_> {
                     Duration::ZERO
                 }
                 _ if self.is_final(arrival.elapsed()) => return place.leave(0),
-                Some(Ok(decision)) if decision.may_end_early() => decision.reset_after().min(POLL),
-                Some(Ok(decision)) if decision.is_banned() || !part.quota().is_in_flight() => {
-                    decision.reset_after()
-                }
-                _ => POLL,
+                _ => part.retry_delay(),
             };
             retry = Some((Instant::now() + wait, changed));
             place.step_back();

@@ -228,7 +228,7 @@ impl Decision {
 
     /// Marks a refusal as one that counts units which were taken ahead.
     #[cfg(feature = "redis")]
-    pub(crate) fn ending_early(self) -> Self {
+    pub(crate) fn marked_may_end_early(self) -> Self {
         let is_for_room = self.retry_after().is_some() && !self.is_banned();
         Self { flags: self.flags | if is_for_room { MAY_END_EARLY } else { 0 }, ..self }
     }
@@ -239,7 +239,7 @@ impl Decision {
 
     /// This decision for later requests, which start no ban.
     #[cfg(feature = "redis")]
-    pub(crate) fn repeated(self) -> Self {
+    pub(crate) fn without_starting_ban(self) -> Self {
         Self { flags: self.flags & !STARTS_BAN, ..self }
     }
 

@@ -15,17 +15,17 @@ const MAX_KEPT: usize = 10_000;
 pub(crate) struct Description {
     pub(crate) name: Box<str>,
     pub(crate) quota: Quota,
-    pub(crate) texts: Texts,
+    pub(crate) header_parts: HeaderParts,
 }
 
 /// Parts of headers.
-pub(crate) struct Texts {
+pub(crate) struct HeaderParts {
     pub(crate) policy: Option<HeaderValue>,
     /// The quoted name of each window.
     pub(crate) names: Vec<Box<[u8]>>,
 }
 
-pub(crate) type Describe = fn(&str, &Quota) -> Texts;
+pub(crate) type Describe = fn(&str, &Quota) -> HeaderParts;
 
 impl Description {
     /// Limiters with the same name and quota share one.
@@ -40,7 +40,8 @@ impl Description {
             return Some(known);
         }
         (kept.len() < MAX_KEPT).then(|| {
-            let new = Self { name: name.into(), quota: *quota, texts: describe(name, quota) };
+            let new =
+                Self { name: name.into(), quota: *quota, header_parts: describe(name, quota) };
             let new: &'static Self = Box::leak(Box::new(new));
             kept.insert((&new.name, &new.quota), new);
             new

@@ -17,7 +17,7 @@ pub(super) struct Admission {
     /// Only where `style` does not say all, because threads contend for its reference count.
     policy: Option<Arc<Policy>>,
     style: Headers,
-    allows_guessing: bool,
+    allows_heuristic_caching: bool,
     group: Group<'static>,
     meter: Option<Meter>,
 }
@@ -34,11 +34,11 @@ impl Admission {
             [only] if !policy.refunds => (only.headers, None),
             _ => (Headers::None, Some(policy.clone())),
         };
-        let allows_guessing = caching::allows_guessing(request);
+        let allows_heuristic_caching = caching::allows_heuristic_caching(request);
         // With the box made first, the charge is copied straight into it.
         Box::write(
             Box::new_uninit(),
-            Self { policy, style, allows_guessing, group: group.take(), meter },
+            Self { policy, style, allows_heuristic_caching, group: group.take(), meter },
         )
     }
 
@@ -58,7 +58,7 @@ impl Admission {
         let true_status = outcome::true_status(response);
         let status = std::mem::replace(&mut response.status, true_status);
         let is_earned = |part: &Part| {
-            let refund_if = members[part.origin].refund_if.as_ref();
+            let refund_if = members[part.member_index].refund_if.as_ref();
             refund_if.is_some_and(|refund| !part.quota().is_in_flight() && refund(response))
         };
         let refunds = self.group.refund_now(is_earned);
@@ -72,16 +72,16 @@ impl Admission {
 
     #[inline]
     pub(super) fn write_headers(&self, response: &mut HeaderMap) {
-        let style = |origin: usize| {
-            self.policy.as_ref().map_or(self.style, |it| it.members()[origin].headers)
+        let style = |member_index: usize| {
+            self.policy.as_ref().map_or(self.style, |it| it.members()[member_index].headers)
         };
         let mut reports = report::of(&self.group, style);
-        headers::write_unless_shared(&mut reports, self.allows_guessing, response);
+        headers::write_unless_shared(&mut reports, self.allows_heuristic_caching, response);
     }
 
     /// Whether it must last until the response's body ends.
     #[inline]
-    pub(super) fn is_open(&self) -> bool {
+    pub(super) fn outlives_headers(&self) -> bool {
         self.meter.is_some() || self.group.has_open_parts()
     }
 }

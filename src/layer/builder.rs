@@ -6,8 +6,8 @@ use bytes::Bytes;
 use http::{Response, request, response};
 use tower_layer::Layer;
 
+use super::definition::{Definition, PolicyHandle, Setting};
 use super::member::Member;
-use super::recipe::{Current, Piece, Setting};
 use super::routes::Pattern;
 use super::{Headers, SlidingWindow, hooks};
 use crate::error::or_panic;
@@ -42,13 +42,13 @@ use crate::{Decision, Error, KeyExtractor, Limiter, Quota, Store};
 /// | [`quota_fn`](Self::quota_fn), [`cost_fn`](Self::cost_fn), [`estimate_fn`](Self::estimate_fn) | a request has one quota and one cost, from the last hook that gives one |
 #[derive(Clone)]
 #[must_use]
-pub struct SlidingWindowLayer(Arc<Recipe>);
+pub struct SlidingWindowLayer(Arc<Blueprint>);
 
 #[derive(Clone)]
-struct Recipe {
-    pieces: Vec<Piece>,
+struct Blueprint {
+    definitions: Vec<Definition>,
     /// Made on first use, so that each setting need not index the routes anew.
-    policy: OnceLock<Current>,
+    policy: OnceLock<PolicyHandle>,
 }
 
 /// What a layer or a route enforces. Pass a [`Quota`] or a [`Limiter`]; both convert to this.
@@ -90,7 +90,7 @@ impl SlidingWindowLayer {
     /// [`set_quota`](Limiter::set_quota).
     pub fn new(limit: impl Into<Limit>, extractor: impl KeyExtractor) -> Self {
         let limiter = limit.into().limiter_or(Limiter::new);
-        Self::of(vec![Piece::Code(Box::new(Member::new(limiter, Arc::new(extractor))))])
+        Self::of(vec![Definition::Code(Box::new(Member::new(limiter, Arc::new(extractor))))])
     }
 
     /// Limits only the [routes](Self::route) that it is given, and passes the rest.
@@ -129,9 +129,9 @@ impl SlidingWindowLayer {
     ///     .and(SlidingWindowLayer::new(overall, key::Global));
     /// ```
     pub fn and(self, other: Self) -> Self {
-        let mut pieces = self.into_pieces();
-        pieces.extend(other.into_pieces());
-        Self::of(pieces)
+        let mut definitions = self.into_definitions();
+        definitions.extend(other.into_definitions());
+        Self::of(definitions)
     }
 
     /// Gives the requests that match `pattern` their own limit, in place of the layer's quota and
@@ -166,8 +166,8 @@ impl SlidingWindowLayer {
     /// [joined](Self::and) or made from rules.
     pub fn try_route(self, pattern: &str, limit: impl Into<Limit>) -> Result<Self, Error> {
         let pattern = Pattern::parse(pattern)?;
-        let mut pieces = self.into_pieces();
-        let [Piece::Code(member)] = &mut pieces[..] else {
+        let mut definitions = self.into_definitions();
+        let [Definition::Code(member)] = &mut definitions[..] else {
             return Err(Error::config(format!(
                 "the route `{}` could belong to any of the joined limits; add it before `and`, or \
                  to the rules",
@@ -182,7 +182,7 @@ impl SlidingWindowLayer {
         let limiter =
             limit.into().limiter_or(|quota| member.limiter.for_route(pattern.as_str(), quota));
         member.routes.push((Arc::new(pattern), Some(limiter)));
-        Ok(Self::of(pieces))
+        Ok(Self::of(definitions))
     }
 
     /// Picks each request's quota, as for a paid plan. `None` leaves it to an earlier hook, or
@@ -336,25 +336,25 @@ impl SlidingWindowLayer {
     }
 
     fn with(self, setting: impl Fn(&mut Member) + Send + Sync + 'static) -> Self {
-        let (mut pieces, setting): (_, Setting) = (self.into_pieces(), Arc::new(setting));
-        pieces.iter_mut().for_each(|piece| piece.set(&setting));
-        Self::of(pieces)
+        let (mut definitions, setting): (_, Setting) = (self.into_definitions(), Arc::new(setting));
+        definitions.iter_mut().for_each(|definition| definition.set(&setting));
+        Self::of(definitions)
     }
 
-    pub(super) fn of(pieces: Vec<Piece>) -> Self {
-        Self(Arc::new(Recipe { pieces, policy: OnceLock::new() }))
+    pub(super) fn of(definitions: Vec<Definition>) -> Self {
+        Self(Arc::new(Blueprint { definitions, policy: OnceLock::new() }))
     }
 
-    pub(super) fn pieces(&self) -> &[Piece] {
-        &self.0.pieces
+    pub(super) fn definitions(&self) -> &[Definition] {
+        &self.0.definitions
     }
 
-    fn into_pieces(self) -> Vec<Piece> {
-        Arc::unwrap_or_clone(self.0).pieces
+    fn into_definitions(self) -> Vec<Definition> {
+        Arc::unwrap_or_clone(self.0).definitions
     }
 
-    fn policy(&self) -> &Current {
-        self.0.policy.get_or_init(|| Current::new(self.pieces()))
+    fn policy(&self) -> &PolicyHandle {
+        self.0.policy.get_or_init(|| PolicyHandle::new(self.definitions()))
     }
 }
 

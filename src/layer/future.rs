@@ -10,8 +10,8 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::admission::Admission;
+use super::after_response::AfterResponse;
 use super::policy::{Policy, Verdict};
-use super::sequel::Sequel;
 use super::{ResponseBody, upload};
 use crate::Error;
 use crate::limiter::{Boxed, Deciding, Group};
@@ -33,17 +33,17 @@ pin_project! {
     // Whatever only some requests need is boxed, because the future is copied several times.
     #[project = StateProjection]
     enum State<S, B, F, ResBody> {
-        Deciding { decided: Deciding, waiting: Option<Box<Waiting<S, B>>> },
-        Readying { group: Box<Undelivered>, waiting: Option<Box<Waiting<S, B>>> },
+        Deciding { decided: Deciding, waiting: Option<Box<PendingRequest<S, B>>> },
+        Readying { group: Box<RefundOnDrop>, waiting: Option<Box<PendingRequest<S, B>>> },
         // The handler is dropped first, because that may set the meter.
-        Called { #[pin] future: F, sequel: Sequel },
+        Called { #[pin] future: F, after_response: AfterResponse },
         Refunding { refunds: Boxed<Result<(), Error>>, waiting: Option<Box<Refunding<ResBody>>> },
         Refused { response: Option<Response<Bytes>> },
     }
 }
 
 /// A request that waits for its decision, with the service to call.
-pub(super) struct Waiting<S, B> {
+pub(super) struct PendingRequest<S, B> {
     pub(super) inner: S,
     pub(super) is_ready: bool,
     pub(super) policy: Arc<Policy>,
@@ -52,9 +52,9 @@ pub(super) struct Waiting<S, B> {
 }
 
 /// The charge of a request that has not reached the service, which is refunded if it never does.
-struct Undelivered(Group<'static>);
+struct RefundOnDrop(Group<'static>);
 
-impl Drop for Undelivered {
+impl Drop for RefundOnDrop {
     fn drop(&mut self) {
         drop(self.0.refund_now(|_| true));
     }
@@ -63,29 +63,30 @@ impl Drop for Undelivered {
 /// A response that waits for its refund, so that the client's next request finds the room.
 type Refunding<ResBody> = (Response<ResBody>, Box<Admission>);
 
-impl<S: Service<Request<B>>, B: Body + Send + 'static> Waiting<S, B> {
+impl<S: Service<Request<B>>, B: Body + Send + 'static> PendingRequest<S, B> {
     fn proceed<ResBody>(self, group: &mut Group) -> State<S, B, S::Future, ResBody> {
         let Self { mut inner, policy, mut head, body, .. } = self;
-        match policy.judge(&mut head, group) {
+        match policy.apply_decisions(&mut head, group) {
             Verdict::Refuse(mut response) => {
                 upload::discard(&head, body, &mut response);
                 State::Refused { response: Some(response) }
             }
-            Verdict::Pass(sequel) => {
-                State::Called { future: inner.call(Request::from_parts(head, body)), sequel }
-            }
+            Verdict::Pass(after_response) => State::Called {
+                future: inner.call(Request::from_parts(head, body)),
+                after_response,
+            },
         }
     }
 }
 
 impl<S: Service<Request<B>>, B, ResBody> ResponseFuture<S, B, ResBody> {
-    pub(super) fn deciding(decided: Deciding, waiting: Waiting<S, B>) -> Self {
+    pub(super) fn deciding(decided: Deciding, waiting: PendingRequest<S, B>) -> Self {
         Self { state: State::Deciding { decided, waiting: Some(Box::new(waiting)) } }
     }
 
     #[inline]
-    pub(super) fn called(future: S::Future, sequel: Sequel) -> Self {
-        Self { state: State::Called { future, sequel } }
+    pub(super) fn called(future: S::Future, after_response: AfterResponse) -> Self {
+        Self { state: State::Called { future, after_response } }
     }
 
     pub(super) fn refused(response: Response<Bytes>) -> Self {
@@ -111,7 +112,7 @@ where
                         waiting.proceed(&mut group)
                     } else {
                         State::Readying {
-                            group: Box::new(Undelivered(group)),
+                            group: Box::new(RefundOnDrop(group)),
                             waiting: Some(waiting),
                         }
                     }
@@ -120,15 +121,15 @@ where
                     ready!(waiting.as_mut().expect(POLLED_AGAIN).inner.poll_ready(cx))?;
                     waiting.take().expect(POLLED_AGAIN).proceed(&mut group.0.take())
                 }
-                StateProjection::Called { future, sequel } => {
-                    if !matches!(sequel, Sequel::More(_)) {
+                StateProjection::Called { future, after_response } => {
+                    if !matches!(after_response, AfterResponse::Admission(_)) {
                         let response = ready!(future.poll(cx))?;
                         let mut response = response.map(|body| ResponseBody::inner(body, None));
-                        sequel.write_headers(response.headers_mut());
+                        after_response.write_headers(response.headers_mut());
                         return Poll::Ready(Ok(response));
                     }
                     let response = ready!(future.poll(cx));
-                    let mut admission = sequel.take_admission().expect(POLLED_AGAIN);
+                    let mut admission = after_response.take_admission().expect(POLLED_AGAIN);
                     if !admission.may_refund() {
                         return Poll::Ready(Ok(finish(response?, admission)));
                     }
@@ -159,7 +160,7 @@ where
 #[inline(always)]
 fn finish<B>(mut response: Response<B>, admission: Box<Admission>) -> Response<ResponseBody<B>> {
     admission.write_headers(response.headers_mut());
-    let admission = Some(admission).filter(|admission| admission.is_open());
+    let admission = Some(admission).filter(|admission| admission.outlives_headers());
     response.map(|body| ResponseBody::inner(body, admission))
 }
 

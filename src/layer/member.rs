@@ -34,8 +34,8 @@ pub(super) struct Member {
     pub(super) refund_if: Option<Hook<response::Parts, bool>>,
     pub(super) on_decision: Option<DecisionHook>,
     pub(super) on_refusal: Option<RefusalHook>,
-    error_lines: Arc<Throttle>,
-    dry_run_lines: Arc<Throttle>,
+    error_throttle: Arc<Throttle>,
+    dry_run_throttle: Arc<Throttle>,
 }
 
 impl Member {
@@ -56,8 +56,8 @@ impl Member {
             refund_if: None,
             on_decision: None,
             on_refusal: None,
-            error_lines: Arc::default(),
-            dry_run_lines: Arc::default(),
+            error_throttle: Arc::default(),
+            dry_run_throttle: Arc::default(),
         }
     }
 
@@ -66,26 +66,26 @@ impl Member {
         self.skip_if.is_some() || self.quota_fn.is_some() || self.cost_fn.is_some()
     }
 
-    /// Adds what a request asks of this limit, or of the chosen route's, if anything. `is_further` is
+    /// Adds what a request asks of this limit, or of the chosen route's, if anything. `may_repeat` is
     /// whether this member may have asked for the request already; then no log is charged twice.
     #[inline(always)]
     pub(super) fn ask<'a>(
         &'a self,
-        (place, route): Choice<'a>,
+        (member_index, route): Choice<'a>,
         request: &request::Parts,
         group: &mut Group<'a>,
-        is_further: bool,
+        may_repeat: bool,
     ) -> Result<(), Error> {
         if self.skips(request) {
             return Ok(());
         }
-        let earlier = if is_further && !self.keys_by_route { group.parts() } else { &[] };
-        let key = match earlier.iter().find(|part| part.origin == place) {
+        let earlier = if may_repeat && !self.keys_by_route { group.parts() } else { &[] };
+        let key = match earlier.iter().find(|part| part.member_index == member_index) {
             Some(part) => part.key,
             None => self.extractor.extract(request)?,
         };
         let part = group.add(route.unwrap_or(&self.limiter), key);
-        (part.origin, part.is_dry_run) = (place, self.dry_run);
+        (part.member_index, part.is_dry_run) = (member_index, self.dry_run);
         if let Some(quota) = self.quota(route, request) {
             part.set_quota(quota);
         }
@@ -95,14 +95,14 @@ impl Member {
         if !self.dry_run {
             part.max_wait = self.max_wait;
         }
-        if is_further {
+        if may_repeat {
             group.merge_last_if_repeated();
         }
         Ok(())
     }
 
     /// The quota and the cost that the hooks give a request, unless they skip it.
-    pub(super) fn terms(
+    pub(super) fn hook_results(
         &self,
         route: Option<&Limiter>,
         request: &request::Parts,
@@ -122,9 +122,13 @@ impl Member {
     }
 
     #[cold]
-    pub(super) fn without_key(&self, place: usize, error: Error) -> Result<(), Failure> {
+    pub(super) fn handle_missing_key(
+        &self,
+        member_index: usize,
+        error: Error,
+    ) -> Result<(), Failure> {
         self.log_error(self.limiter.name(), &error);
-        if self.dry_run { Ok(()) } else { Err((place, error)) }
+        if self.dry_run { Ok(()) } else { Err((member_index, error)) }
     }
 
     /// The style of the headers that this limit sends.
@@ -134,7 +138,7 @@ impl Member {
     }
 
     #[inline]
-    pub(super) fn announce(
+    pub(super) fn report_decision(
         &self,
         request: &request::Parts,
         (limiter, cost): (&str, u64),
@@ -145,7 +149,7 @@ impl Member {
             tracing::trace!(limiter, cost, remaining = decision.remaining(), "admitted");
         } else if !self.dry_run {
             tracing::debug!(limiter, cost, retry_after = ?decision.retry_after(), banned, "refused");
-        } else if self.dry_run_lines.is_due() {
+        } else if self.dry_run_throttle.is_due() {
             tracing::info!(limiter, cost, retry_after = ?decision.retry_after(), "would refuse");
         } else {
             tracing::debug!(limiter, cost, retry_after = ?decision.retry_after(), "would refuse");
@@ -162,7 +166,7 @@ impl Member {
             ErrorKind::MissingKey | ErrorKind::InvalidKey => {
                 tracing::debug!(limiter, "cannot decide: {error}");
             }
-            _ if self.error_lines.is_due() => tracing::error!(limiter, "cannot decide: {error}"),
+            _ if self.error_throttle.is_due() => tracing::error!(limiter, "cannot decide: {error}"),
             _ => {}
         }
     }

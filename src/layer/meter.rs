@@ -41,11 +41,11 @@ impl Meter {
     ///
     /// Once the request has been settled, this changes no charge and logs a warning.
     pub fn set(&self, cost: u64) {
-        static LATE_LINES: LazyLock<Throttle> = LazyLock::new(Throttle::default);
+        static LATE_THROTTLE: LazyLock<Throttle> = LazyLock::new(Throttle::default);
         self.0.cost.store(cost, SeqCst);
         self.0.is_set.store(true, SeqCst);
         if self.0.is_settled.load(SeqCst)
-            && let Some(values) = LATE_LINES.count(1)
+            && let Some(values) = LATE_THROTTLE.count(1)
         {
             tracing::warn!(
                 values,

@@ -1,15 +1,15 @@
 mod admission;
+mod after_response;
 mod body;
 mod builder;
 mod decisions;
+mod definition;
 mod future;
 mod hooks;
 pub mod key;
-mod lone;
 mod member;
 mod meter;
 mod policy;
-mod recipe;
 #[cfg(feature = "serde")]
 mod reload;
 mod respond;
@@ -17,8 +17,8 @@ mod routes;
 #[cfg(feature = "serde")]
 mod rules;
 mod selector;
-mod sequel;
 mod service;
+mod single_limit;
 mod upload;
 
 pub use body::ResponseBody;

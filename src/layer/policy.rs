@@ -8,13 +8,13 @@ use http::header::{CACHE_CONTROL, CONTENT_LENGTH, RETRY_AFTER};
 use http::{Extensions, HeaderMap, Method, Response, StatusCode, request};
 
 use super::admission::Admission;
+use super::after_response::AfterResponse;
 use super::hooks::RefusalHook;
 use super::member::Member;
 use super::respond::headers::{self, Headers};
 use super::respond::{caching, outcome, problem, report, rpc};
 use super::selector::Selector;
-use super::sequel::Sequel;
-use super::{Decisions, Meter, lone};
+use super::{Decisions, Meter, single_limit};
 use crate::description::Description;
 use crate::limiter::Group;
 use crate::{Decision, Error};
@@ -24,19 +24,19 @@ pub(super) struct Policy {
     members: Vec<Member>,
     selector: Option<Selector>,
     /// Set if requests can take the fast path for a lone limit.
-    pub(super) lone: Option<&'static Description>,
+    pub(super) single_limit: Option<&'static Description>,
     /// Whether handlers get [`Decisions`].
     is_joined: bool,
     // Whether any member does each of these, so that a request need not look.
-    pub(super) holds_requests: bool,
+    pub(super) may_wait: bool,
     is_metered: bool,
     pub(super) refunds: bool,
     sends_headers: bool,
-    speaks_openai: bool,
+    uses_openai_headers: bool,
 }
 
 pub(super) enum Verdict {
-    Pass(Sequel),
+    Pass(AfterResponse),
     Refuse(Response<Bytes>),
 }
 
@@ -44,13 +44,16 @@ impl Policy {
     pub(super) fn new(members: Vec<Member>, is_joined: bool) -> Self {
         Self {
             selector: Selector::new(&members),
-            lone: members.first().filter(|_| !is_joined).and_then(lone::description),
+            single_limit: members
+                .first()
+                .filter(|_| !is_joined)
+                .and_then(single_limit::description),
             is_joined,
-            holds_requests: members.iter().any(|member| !member.max_wait.is_zero()),
+            may_wait: members.iter().any(|member| !member.max_wait.is_zero()),
             is_metered: members.iter().any(|member| member.is_metered),
             refunds: members.iter().any(|member| member.refund_if.is_some()),
             sends_headers: members.iter().any(|member| member.style() != Headers::None),
-            speaks_openai: members.iter().any(|member| member.style() == Headers::OpenAi),
+            uses_openai_headers: members.iter().any(|member| member.style() == Headers::OpenAi),
             members,
         }
     }
@@ -62,35 +65,37 @@ impl Policy {
 
     /// Adds each limit that applies to `group`. Returns the refusal of a request without a key.
     #[inline]
-    pub(super) fn gather<'a>(
+    pub(super) fn select_limits<'a>(
         &'a self,
         request: &mut request::Parts,
         group: &mut Group<'a>,
     ) -> Option<Verdict> {
-        group.reserve(self.selector.as_ref().map_or(self.members.len(), Selector::usual_limits));
-        let gathered = match &self.selector {
-            Some(selector) => selector.gather(&self.members, request, group),
-            None => (self.members.iter().enumerate()).try_for_each(|(place, member)| {
+        group.reserve(self.selector.as_ref().map_or(self.members.len(), Selector::expected_limits));
+        let selected = match &self.selector {
+            Some(selector) => selector.select_limits(&self.members, request, group),
+            None => (self.members.iter().enumerate()).try_for_each(|(member_index, member)| {
                 member
-                    .ask((place, None), request, group, false)
-                    .or_else(|error| member.without_key(place, error))
+                    .ask((member_index, None), request, group, false)
+                    .or_else(|error| member.handle_missing_key(member_index, error))
             }),
         };
-        let (place, error) = gathered.err()?;
-        Some(self.fail(request, &self.members[place], error))
+        let (member_index, error) = selected.err()?;
+        Some(self.fail(request, &self.members[member_index], error))
     }
 
     /// Acts on a group that has been decided. If the response will need it, it is taken.
     #[inline]
-    pub(super) fn judge(
+    pub(super) fn apply_decisions(
         self: &Arc<Self>,
         request: &mut request::Parts,
         group: &mut Group,
     ) -> Verdict {
         for part in group.parts() {
-            let (member, limiter) = (&self.members[part.origin], part.limiter.name());
+            let (member, limiter) = (&self.members[part.member_index], part.limiter.name());
             match &part.answer {
-                Some(Ok(decision)) => member.announce(request, (limiter, part.cost), decision),
+                Some(Ok(decision)) => {
+                    member.report_decision(request, (limiter, part.cost), decision)
+                }
                 Some(Err(error)) => member.log_error(limiter, error),
                 None => {}
             }
@@ -104,10 +109,10 @@ impl Policy {
                 }
             }
             Some((part, Ok(decision))) => {
-                return self.refuse(request, &self.members[part.origin], group, *decision);
+                return self.refuse(request, &self.members[part.member_index], group, *decision);
             }
             Some((part, Err(error))) => {
-                return self.fail(request, &self.members[part.origin], error.clone());
+                return self.fail(request, &self.members[part.member_index], error.clone());
             }
             None => show_dry_run(extensions, group),
         }
@@ -120,13 +125,15 @@ impl Policy {
         let needs_charge = (self.refunds || self.is_metered) && has_parts || group.has_open_parts();
         if !needs_charge {
             if !(self.sends_headers && has_parts) {
-                return Verdict::Pass(Sequel::Nothing);
+                return Verdict::Pass(AfterResponse::Nothing);
             }
-            if let Some(headers) = Sequel::headers(request, group, |at| self.members[at].headers) {
+            if let Some(headers) =
+                AfterResponse::headers(request, group, |at| self.members[at].headers)
+            {
                 return Verdict::Pass(headers);
             }
         }
-        Verdict::Pass(Sequel::More(Admission::new(self, request, group, meter)))
+        Verdict::Pass(AfterResponse::Admission(Admission::new(self, request, group, meter)))
     }
 
     fn refuse(
@@ -136,7 +143,7 @@ impl Policy {
         group: &Group,
         decision: Decision,
     ) -> Verdict {
-        let mut reports = report::of(group, |origin| self.members[origin].headers);
+        let mut reports = report::of(group, |member_index| self.members[member_index].headers);
         let (mut response, hook) = match rpc::Call::of(request) {
             Some(call) => (call.over_limit(&decision), None),
             None => (problem::over_limit(&decision, &reports), member.on_refusal.as_ref()),
@@ -147,7 +154,7 @@ impl Policy {
         }
         let meaning = (StatusCode::TOO_MANY_REQUESTS, decision.retry_after());
         self.finish(&mut response, meaning, request, hook);
-        if self.speaks_openai && decision.never_fits() {
+        if self.uses_openai_headers && decision.never_fits() {
             headers::forbid_retry(response.headers_mut());
         }
         headers::write(&mut reports, response.headers_mut());
@@ -185,7 +192,7 @@ impl Policy {
             caching::forbid_storing(fields);
         }
         if let Some(wait) = wait.filter(|_| is_unset(&RETRY_AFTER, fields)) {
-            headers::write_retry_after(wait, self.speaks_openai, fields);
+            headers::write_retry_after(wait, self.uses_openai_headers, fields);
         }
         // hyper leaves this to the service on HTTP/2.
         if request.method == Method::HEAD {

@@ -8,38 +8,38 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
 
+use super::definition::{Definition, Setting, policy_of};
 use super::member::Member;
 use super::policy::Policy;
-use super::recipe::{Piece, Setting, policy_of};
-use super::rules::Code;
+use super::rules::Registered;
 use crate::sync::lock;
 use crate::{Error, Limiter, Rules, SlidingWindowLayer, Store, key, telemetry};
 
 /// The rules of a layer and of all its clones.
-struct Source {
+struct SharedRules {
     /// Lends its store to the limits.
     template: Limiter,
-    loaded: ArcSwap<Loaded>,
-    followers: Mutex<Vec<Weak<Live>>>,
+    loaded: ArcSwap<LoadedRules>,
+    policies: Mutex<Vec<Weak<Reloadable>>>,
 }
 
 #[derive(Default)]
-struct Loaded {
+struct LoadedRules {
     members: Vec<Member>,
     limiters: HashMap<String, Limiter>,
-    code: Code,
+    registered: Registered,
 }
 
 /// Rules as a piece of a layer, with the settings that the program has made since.
 #[derive(Clone)]
 pub(super) struct FromRules {
-    source: Arc<Source>,
+    shared: Arc<SharedRules>,
     pub(super) settings: Vec<Setting>,
 }
 
 /// A policy that is made anew when any of its pieces is reloaded.
-pub(super) struct Live {
-    pieces: Vec<Piece>,
+pub(super) struct Reloadable {
+    definitions: Vec<Definition>,
     pub(super) policy: ArcSwap<Policy>,
 }
 
@@ -67,10 +67,11 @@ impl SlidingWindowLayer {
     /// If a limit's key is unknown, or the store cannot enforce its quota.
     pub fn from_rules(rules: &Rules, store: impl Store) -> Result<Self, Error> {
         let template = Limiter::template("rules", Arc::new(store))?;
-        let source = Source { template, loaded: ArcSwap::default(), followers: Mutex::default() };
-        source.load(rules)?;
-        Ok(Self::of(vec![Piece::Rules(FromRules {
-            source: Arc::new(source),
+        let shared =
+            SharedRules { template, loaded: ArcSwap::default(), policies: Mutex::default() };
+        shared.load(rules)?;
+        Ok(Self::of(vec![Definition::Rules(FromRules {
+            shared: Arc::new(shared),
             settings: Vec::new(),
         })]))
     }
@@ -85,9 +86,9 @@ impl SlidingWindowLayer {
     /// As [`Self::from_rules`], and then nothing changes. Also if this layer has no rules, or joins two
     /// sets of them.
     pub fn reload(&self, rules: &Rules) -> Result<(), Error> {
-        let mut sources = sources(self.pieces());
-        let reloaded = match (sources.next(), sources.next()) {
-            (Some(source), None) => source.load(rules),
+        let mut shared_rules = shared_rules(self.definitions());
+        let reloaded = match (shared_rules.next(), shared_rules.next()) {
+            (Some(shared), None) => shared.load(rules),
             (None, _) => Err(Error::config("only a layer made by `from_rules` can reload")),
             _ => Err(Error::config(
                 "this layer joins two sets of rules; reload each through a clone from before `and`",
@@ -104,36 +105,41 @@ impl SlidingWindowLayer {
     /// The limiter of the rules' limit with this name, for [`usage`](Limiter::usage),
     /// [`reset`](Limiter::reset) and [`ban`](Limiter::ban). It keeps the quota that it has now.
     pub fn limiter(&self, name: &str) -> Option<Limiter> {
-        sources(self.pieces()).find_map(|it| it.loaded.load().limiters.get(name.trim()).cloned())
+        shared_rules(self.definitions())
+            .find_map(|it| it.loaded.load().limiters.get(name.trim()).cloned())
     }
 }
 
-fn sources(pieces: &[Piece]) -> impl Iterator<Item = &Source> {
-    pieces.iter().filter_map(|piece| match piece {
-        Piece::Rules(rules) => Some(&*rules.source),
-        Piece::Code(_) => None,
+fn shared_rules(definitions: &[Definition]) -> impl Iterator<Item = &SharedRules> {
+    definitions.iter().filter_map(|definition| match definition {
+        Definition::Rules(rules) => Some(&*rules.shared),
+        Definition::Code(_) => None,
     })
 }
 
 /// One policy can follow several sources, so all changes take turns. No request takes this lock.
-fn take_turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    lock(&TURN)
+fn reload_lock() -> MutexGuard<'static, ()> {
+    static RELOAD_LOCK: Mutex<()> = Mutex::new(());
+    lock(&RELOAD_LOCK)
 }
 
-impl Source {
+impl SharedRules {
     fn load(&self, rules: &Rules) -> Result<(), Error> {
-        let _turn = take_turn();
+        let _reloading = reload_lock();
         let old = self.loaded.load_full();
         let limiter = |name: &str, quota| match old.limiters.get(name) {
             Some(limiter) => limiter.with_quota(quota),
             None => self.template.in_same_store(name, quota),
         };
-        let (members, code) = rules.members((&self.template, &old.code), limiter)?;
+        let (members, registered) = rules.members((&self.template, &old.registered), limiter)?;
         let limiters = members.iter().map(|it| (it.limiter.name().to_owned(), it.limiter.clone()));
-        self.loaded.store(Arc::new(Loaded { limiters: limiters.collect(), members, code }));
-        for live in lock(&self.followers).iter().filter_map(Weak::upgrade) {
-            live.policy.store(policy_of(&live.pieces));
+        self.loaded.store(Arc::new(LoadedRules {
+            limiters: limiters.collect(),
+            members,
+            registered,
+        }));
+        for reloadable in lock(&self.policies).iter().filter_map(Weak::upgrade) {
+            reloadable.policy.store(policy_of(&reloadable.definitions));
         }
         Ok(())
     }
@@ -141,14 +147,14 @@ impl Source {
 
 impl FromRules {
     pub(super) fn members(&self) -> Vec<Member> {
-        let loaded = self.source.loaded.load_full();
+        let loaded = self.shared.loaded.load_full();
         // This one matches no request and refuses none. It keeps a handler's `Meter` there, whichever
         // limits go.
-        let mut blank = Member::new(self.source.template.clone(), Arc::new(key::Global));
-        (blank.routes_only, blank.dry_run) = (true, true);
-        blank.is_metered = loaded.code.has_estimates();
+        let mut placeholder = Member::new(self.shared.template.clone(), Arc::new(key::Global));
+        (placeholder.routes_only, placeholder.dry_run) = (true, true);
+        placeholder.is_metered = loaded.registered.has_estimates();
 
-        let mut members = [&loaded.members[..], &[blank]].concat();
+        let mut members = [&loaded.members[..], &[placeholder]].concat();
         for member in &mut members {
             let dry_run = member.dry_run;
             self.settings.iter().for_each(|setting| setting(member));
@@ -159,17 +165,20 @@ impl FromRules {
     }
 }
 
-impl Live {
+impl Reloadable {
     /// `None` if no piece has rules.
-    pub(super) fn follow(pieces: &[Piece]) -> Option<Arc<Self>> {
-        sources(pieces).next()?;
-        let _turn = take_turn();
-        let live = Arc::new(Self { pieces: pieces.to_vec(), policy: policy_of(pieces).into() });
-        for source in sources(pieces) {
-            let mut followers = lock(&source.followers);
-            followers.retain(|follower| follower.strong_count() > 0);
-            followers.push(Arc::downgrade(&live));
+    pub(super) fn subscribe(definitions: &[Definition]) -> Option<Arc<Self>> {
+        shared_rules(definitions).next()?;
+        let _reloading = reload_lock();
+        let reloadable = Arc::new(Self {
+            definitions: definitions.to_vec(),
+            policy: policy_of(definitions).into(),
+        });
+        for shared in shared_rules(definitions) {
+            let mut policies = lock(&shared.policies);
+            policies.retain(|policy| policy.strong_count() > 0);
+            policies.push(Arc::downgrade(&reloadable));
         }
-        Some(live)
+        Some(reloadable)
     }
 }

@@ -17,14 +17,14 @@ pub(super) struct Selector {
     /// The members that also apply where none of their routes does.
     everywhere: Vec<usize>,
     has_hooks: bool,
-    usual_limits: usize,
+    expected_limits: usize,
 }
 
 /// A member's place, and the limiter of its route if that has one of its own.
 pub(super) type Choice<'a> = (usize, Option<&'a Limiter>);
 
 /// One request, on its way through the readings of its path.
-struct Gathering<'a, 'b> {
+struct Selection<'a, 'b> {
     members: &'a [Member],
     group: &'b mut Group<'a>,
     /// The dry runs that found no key. Looking again for each reading could be slow.
@@ -44,39 +44,39 @@ impl Selector {
             (0..members.len()).filter(|&at| !members[at].routes_only).collect();
         (has_hooks || has_routes).then(|| Self {
             routes: routes.collect(),
-            usual_limits: members.len().min(everywhere.len() + 1),
+            expected_limits: members.len().min(everywhere.len() + 1),
             everywhere,
             has_hooks,
         })
     }
 
     /// About how many limits a request has.
-    pub(super) fn usual_limits(&self) -> usize {
-        self.usual_limits
+    pub(super) fn expected_limits(&self) -> usize {
+        self.expected_limits
     }
 
     /// Adds each limit that applies to `group`, once.
     #[inline]
-    pub(super) fn gather<'a>(
+    pub(super) fn select_limits<'a>(
         &'a self,
         members: &'a [Member],
         request: &mut request::Parts,
         group: &mut Group<'a>,
     ) -> Result<(), Failure> {
-        let mut gathering = Gathering { members, group, keyless: Vec::new() };
-        self.ask_all(&mut gathering, request, false)?;
+        let mut selection = Selection { members, group, keyless: Vec::new() };
+        self.ask_all(&mut selection, request, false)?;
         match other_readings(request.uri.path()) {
             Ok(readings) if readings.is_empty() => {}
-            readings => self.ask_readings(&mut gathering, request, readings)?,
+            readings => self.ask_readings(&mut selection, request, readings)?,
         }
-        group.sort_by_origin();
+        group.sort_by_member();
         Ok(())
     }
 
     #[inline(never)]
     fn ask_readings<'a>(
         &'a self,
-        gathering: &mut Gathering<'a, '_>,
+        selection: &mut Selection<'a, '_>,
         request: &mut request::Parts,
         readings: Result<Vec<String>, Error>,
     ) -> Result<(), Failure> {
@@ -85,12 +85,12 @@ impl Selector {
         });
         match uris {
             Ok(uris) => uris.into_iter().try_for_each(|mut uri| {
-                with_uri(request, &mut uri, |request| self.ask_all(gathering, request, true))
+                with_uri(request, &mut uri, |request| self.ask_all(selection, request, true))
             }),
             // A dry run refuses nothing, not even a path that it cannot clean.
             Err(error) => {
-                let enforced = gathering.members.iter().position(|member| !member.dry_run);
-                enforced.map_or(Ok(()), |place| Err((place, error)))
+                let enforced = selection.members.iter().position(|member| !member.dry_run);
+                enforced.map_or(Ok(()), |member_index| Err((member_index, error)))
             }
         }
     }
@@ -99,50 +99,50 @@ impl Selector {
     #[inline(always)]
     fn ask_all<'a>(
         &'a self,
-        gathering: &mut Gathering<'a, '_>,
+        selection: &mut Selection<'a, '_>,
         request: &mut request::Parts,
-        is_further: bool,
+        may_repeat: bool,
     ) -> Result<(), Failure> {
         let path = request.uri.path();
         let may_be_trimmed = self.has_hooks && path.len() > 1 && path.ends_with('/');
         let mut with_hooks = Vec::new();
-        let mut ask = |choice: Choice<'a>, is_further| {
-            if may_be_trimmed && gathering.members[choice.0].has_hooks() {
+        let mut ask = |choice: Choice<'a>, may_repeat| {
+            if may_be_trimmed && selection.members[choice.0].has_hooks() {
                 with_hooks.push(choice);
             }
-            gathering.ask(choice, request, is_further)
+            selection.ask(choice, request, may_repeat)
         };
         let found = self.routes.find(&request.method, path);
-        for &place in &self.everywhere {
-            if !found.iter().any(|route| route.owner == place) {
-                ask((place, None), is_further)?;
+        for &member_index in &self.everywhere {
+            if !found.iter().any(|route| route.owner == member_index) {
+                ask((member_index, None), may_repeat)?;
             }
         }
         for route in found.iter() {
-            ask((route.owner, route.value.as_ref()), is_further)?;
+            ask((route.owner, route.value.as_ref()), may_repeat)?;
         }
         for route in self.routes.find_nearby(&request.method, path, &found).iter() {
             ask((route.owner, route.value.as_ref()), true)?;
         }
-        if with_hooks.is_empty() { Ok(()) } else { gathering.ask_trimmed(&with_hooks, request) }
+        if with_hooks.is_empty() { Ok(()) } else { selection.ask_trimmed(&with_hooks, request) }
     }
 }
 
-impl<'a> Gathering<'a, '_> {
+impl<'a> Selection<'a, '_> {
     #[inline(always)]
     fn ask(
         &mut self,
         choice: Choice<'a>,
         request: &request::Parts,
-        is_further: bool,
+        may_repeat: bool,
     ) -> Result<(), Failure> {
-        let (place, member) = (choice.0, &self.members[choice.0]);
-        if self.keyless.contains(&place) {
+        let (member_index, member) = (choice.0, &self.members[choice.0]);
+        if self.keyless.contains(&member_index) {
             return Ok(());
         }
-        member.ask(choice, request, self.group, is_further).or_else(|error| {
-            self.keyless.push(place);
-            member.without_key(place, error)
+        member.ask(choice, request, self.group, may_repeat).or_else(|error| {
+            self.keyless.push(member_index);
+            member.handle_missing_key(member_index, error)
         })
     }
 
@@ -158,12 +158,13 @@ impl<'a> Gathering<'a, '_> {
         let path = request.uri.path().trim_end_matches('/');
         let Ok(mut trimmed) = with_path(&request.uri, path) else { return Ok(()) };
         for &choice in choices {
-            let terms =
-                |request: &mut request::Parts| self.members[choice.0].terms(choice.1, request);
-            let trimmed_terms = with_uri(request, &mut trimmed, terms);
-            if trimmed_terms != terms(request)
+            let hook_results = |request: &mut request::Parts| {
+                self.members[choice.0].hook_results(choice.1, request)
+            };
+            let trimmed_results = with_uri(request, &mut trimmed, hook_results);
+            if trimmed_results != hook_results(request)
                 && let Ok(mut other) = with_path(&trimmed, &[trimmed.path(), "~"].concat())
-                && trimmed_terms != with_uri(request, &mut other, terms)
+                && trimmed_results != with_uri(request, &mut other, hook_results)
             {
                 with_uri(request, &mut trimmed, |request| self.ask(choice, request, true))?;
             }

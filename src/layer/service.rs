@@ -5,9 +5,9 @@ use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
-use super::future::{ResponseFuture, Waiting};
+use super::definition::PolicyHandle;
+use super::future::{PendingRequest, ResponseFuture};
 use super::policy::Verdict;
-use super::recipe::Current;
 use super::{ResponseBody, upload};
 use crate::limiter::Group;
 
@@ -17,7 +17,7 @@ use crate::limiter::Group;
 #[derive(Clone)]
 pub struct SlidingWindow<S> {
     pub(super) inner: S,
-    pub(super) policy: Current,
+    pub(super) policy: PolicyHandle,
 }
 
 impl<S, B, ResBody> Service<Request<B>> for SlidingWindow<S>
@@ -38,29 +38,30 @@ where
         let (mut head, body) = request.into_parts();
         let policy = self.policy.load();
         let verdict = 'judged: {
-            if let Some(verdict) = policy.judge_lone(&mut head) {
+            if let Some(verdict) = policy.try_single_limit(&mut head) {
                 break 'judged verdict;
             }
             let mut group = Group::new();
-            if let Some(refusal) = policy.gather(&mut head, &mut group) {
+            if let Some(refusal) = policy.select_limits(&mut head, &mut group) {
                 break 'judged refusal;
             }
-            let Some(decided) = group.decide(policy.holds_requests) else {
-                break 'judged policy.judge(&mut head, &mut group);
+            let Some(decided) = group.decide(policy.may_wait) else {
+                break 'judged policy.apply_decisions(&mut head, &mut group);
             };
             let mut inner = take_readied(&mut self.inner);
             // A request that is held must not keep what `poll_ready` reserved from others.
-            let is_ready = !policy.holds_requests;
+            let is_ready = !policy.may_wait;
             if !is_ready {
                 drop(take_readied(&mut inner));
             }
-            let waiting = Waiting { inner, is_ready, policy: policy.clone(), head, body };
+            let waiting = PendingRequest { inner, is_ready, policy: policy.clone(), head, body };
             return ResponseFuture::deciding(decided, waiting);
         };
         match verdict {
-            Verdict::Pass(sequel) => {
-                ResponseFuture::called(self.inner.call(Request::from_parts(head, body)), sequel)
-            }
+            Verdict::Pass(after_response) => ResponseFuture::called(
+                self.inner.call(Request::from_parts(head, body)),
+                after_response,
+            ),
             Verdict::Refuse(mut response) => {
                 upload::discard(&head, body, &mut response);
                 // Gives back what `poll_ready` reserved, such as a concurrency permit.

@@ -28,7 +28,7 @@ const MAX_PAUSE_WITHOUT_GO_AHEAD: Duration = Duration::from_millis(500);
 
 /// Rides in a response's extensions, which the server drops when it writes the status.
 #[derive(Clone)]
-struct Unwritten {
+struct DropSignal {
     _until_dropped: Arc<oneshot::Sender<()>>,
 }
 
@@ -61,7 +61,7 @@ where
     // Reading before the status is written would have hyper send `100 Continue`.
     let written = request.headers.contains_key(EXPECT).then(|| {
         let (unwritten, written) = oneshot::channel();
-        refusal.extensions_mut().insert(Unwritten { _until_dropped: Arc::new(unwritten) });
+        refusal.extensions_mut().insert(DropSignal { _until_dropped: Arc::new(unwritten) });
         written
     });
     let stays_unread = written.is_some() || body.size_hint().lower() > MAX_BYTES as u64;

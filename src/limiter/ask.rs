@@ -81,7 +81,7 @@ impl Ask {
     pub(super) fn add_to(self, group: &mut Group<'static>) {
         let part = group.parts.push_with(|| Part::new(Cow::Owned(self.limiter), self.key));
         (part.cost, part.pricing, part.max_wait) = (self.cost, self.pricing, self.max_wait);
-        (part.has_own_quota, part.other_quota) = (self.quota.is_some(), self.quota);
-        part.follow_limiter();
+        (part.has_plan_quota, part.quota_override) = (self.quota.is_some(), self.quota);
+        part.refresh_quota();
     }
 }

@@ -13,11 +13,11 @@ use crate::store::{Check, Receipt, Reply};
 use crate::{Decision, Error};
 
 /// Some of a group's parts, with a bit for each.
-type Set = u32;
+type PartSet = u32;
 
-const _: () = assert!(Limiter::MAX_GROUP <= Set::BITS as usize);
+const _: () = assert!(Limiter::MAX_GROUP <= PartSet::BITS as usize);
 
-fn indices(mut set: Set) -> impl Iterator<Item = usize> {
+fn indices(mut set: PartSet) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let first = (set != 0).then(|| set.trailing_zeros() as usize)?;
         set &= set - 1;
@@ -28,25 +28,25 @@ fn indices(mut set: Set) -> impl Iterator<Item = usize> {
 /// How far the asking has come.
 struct Progress {
     /// The batch of each part.
-    batches: [Set; Limiter::MAX_GROUP],
-    unasked: Set,
-    look: Look,
+    batches: [PartSet; Limiter::MAX_GROUP],
+    unasked: PartSet,
+    peek: Peek,
     /// The batches whose `replies` have not come.
-    awaited: Vec<Set>,
+    awaited: Vec<PartSet>,
     replies: Vec<Reply<Answers>>,
 }
 
 /// Some groups look at all their batches before they charge any.
 #[derive(Clone, Copy, PartialEq)]
-enum Look {
+enum Peek {
     NotStarted,
-    Running { unseen: Set },
+    Running { unpeeked: PartSet },
     Over,
 }
 
 enum Answers {
     Checked(Decision, Receipt),
-    Seen(Decision),
+    Peeked(Decision),
     /// One for each log of the batch, and whether the store was allowed to charge them.
     All(Vec<(Decision, Receipt)>, bool),
     /// The store cannot check these logs in one step.
@@ -54,7 +54,7 @@ enum Answers {
 }
 
 impl Progress {
-    fn batches_in(&self, set: Set) -> impl Iterator<Item = Set> {
+    fn batches_in(&self, set: PartSet) -> impl Iterator<Item = PartSet> {
         let firsts = indices(set).filter(|&at| self.batches[at].trailing_zeros() as usize == at);
         firsts.map(|at| self.batches[at])
     }
@@ -106,8 +106,9 @@ impl Group<'_> {
             (part.answer, part.shared) = (part.validate().err().map(Err), None);
         }
         for later in 1..self.parts.len() {
-            let is_twin = |&first: &usize| has_same_log(&self.parts[first], &self.parts[later]);
-            if let Some(first) = (0..later).find(is_twin) {
+            let has_this_log =
+                |&first: &usize| has_same_log(&self.parts[first], &self.parts[later]);
+            if let Some(first) = (0..later).find(has_this_log) {
                 self.share_log(first, later);
             }
         }
@@ -129,7 +130,7 @@ impl Group<'_> {
             if at == first || at == later || part.shared.is_some_and(|it| it.first == first as u8) {
                 let is_repeat = at > first;
                 part.shared = Some(SharedLog { first: first as u8, is_repeat, total_cost });
-                part.other_quota = Some(Box::new(quota));
+                part.quota_override = Some(Box::new(quota));
             }
         }
     }
@@ -139,20 +140,21 @@ impl Group<'_> {
         let mut unasked = 0;
         for (at, part) in self.parts.iter().enumerate().filter(|(_, part)| part.answer.is_none()) {
             stores[at] = atomic_store(part);
-            let is_mate = |&other: &usize| stores[at].is_some() && stores[other] == stores[at];
-            let batch = 1 << at | indices(unasked).find(is_mate).map_or(0, |mate| batches[mate]);
-            indices(batch).for_each(|mate| batches[mate] = batch);
+            let shares_store = |&other: &usize| stores[at].is_some() && stores[other] == stores[at];
+            let batch =
+                1 << at | indices(unasked).find(shares_store).map_or(0, |other| batches[other]);
+            indices(batch).for_each(|other| batches[other] = batch);
             unasked |= 1 << at;
         }
         let (awaited, replies) = (Vec::new(), Vec::new());
-        Progress { batches, unasked, look: Look::NotStarted, awaited, replies }
+        Progress { batches, unasked, peek: Peek::NotStarted, awaited, replies }
     }
 
     /// Asks until every batch is answered, or some replies must be waited for.
     fn send_until_waiting(&mut self, progress: &mut Progress) {
         while progress.awaited.is_empty() {
             let mut wave = self.next_wave(progress);
-            let may_charge = !matches!(progress.look, Look::Running { .. });
+            let may_charge = !matches!(progress.peek, Peek::Running { .. });
             if wave == 0 {
                 return;
             }
@@ -172,20 +174,20 @@ impl Group<'_> {
     }
 
     /// Takes the batches that go next, all at once.
-    fn next_wave(&self, progress: &mut Progress) -> Set {
-        if let Look::Running { unseen } = &mut progress.look {
-            if *unseen != 0 {
-                return std::mem::take(unseen);
+    fn next_wave(&self, progress: &mut Progress) -> PartSet {
+        if let Peek::Running { unpeeked } = &mut progress.peek {
+            if *unpeeked != 0 {
+                return std::mem::take(unpeeked);
             }
-            progress.look = Look::Over;
+            progress.peek = Peek::Over;
             if !self.may_pass() {
                 progress.unasked = 0;
             }
         }
         let (unasked, mut wave) = (progress.unasked, progress.unasked);
         if progress.batches_in(unasked).nth(1).is_some() && self.may_pass() {
-            if progress.look == Look::NotStarted && self.should_look_first(progress) {
-                progress.look = Look::Running { unseen: 0 };
+            if progress.peek == Peek::NotStarted && self.should_peek_first(progress) {
+                progress.peek = Peek::Running { unpeeked: 0 };
                 return unasked;
             }
             let likely_to_refuse =
@@ -196,7 +198,7 @@ impl Group<'_> {
         wave
     }
 
-    fn should_look_first(&self, progress: &Progress) -> bool {
+    fn should_peek_first(&self, progress: &Progress) -> bool {
         // Of two batches that are likely to refuse, the first would hold room while the second does.
         let mut likely =
             progress.batches_in(progress.unasked).filter(|&it| self.has_just_refused(it));
@@ -206,14 +208,14 @@ impl Group<'_> {
         likely.nth(1).is_some() || indices(progress.unasked).any(is_charged_apart)
     }
 
-    fn has_just_refused(&self, batch: Set) -> bool {
+    fn has_just_refused(&self, batch: PartSet) -> bool {
         let mut parts = indices(batch).map(|at| &self.parts[at]);
         parts.any(|part| {
-            part.was_awaited || !part.is_dry_run && part.limiter.0.refusals.contains(part.key)
+            part.has_queued || !part.is_dry_run && part.limiter.0.refusals.contains(part.key)
         })
     }
 
-    fn send(&self, batch: Set, may_charge: bool) -> Reply<Answers> {
+    fn send(&self, batch: PartSet, may_charge: bool) -> Reply<Answers> {
         let first = &self.parts[batch.trailing_zeros() as usize];
         let store = if batch.is_power_of_two() { None } else { first.limiter.0.store.extended() };
         if let Some(store) = store {
@@ -234,20 +236,25 @@ impl Group<'_> {
         } else if may_charge {
             first.check().and_then(|(decision, receipt)| Ok(Answers::Checked(decision, receipt)))
         } else {
-            first.look(first.quota(), first.total_cost()).and_then(|it| Ok(Answers::Seen(it)))
+            first.peek(first.quota(), first.total_cost()).and_then(|it| Ok(Answers::Peeked(it)))
         }
     }
 
-    fn receive(&mut self, batch: Set, answers: Result<Answers, Error>, progress: &mut Progress) {
+    fn receive(
+        &mut self,
+        batch: PartSet,
+        answers: Result<Answers, Error>,
+        progress: &mut Progress,
+    ) {
         let first = &mut self.parts[batch.trailing_zeros() as usize];
         match answers {
             Ok(Answers::Checked(decision, receipt)) => first.checked(Ok((decision, receipt))),
-            Ok(Answers::Seen(decision)) => first.answer = Some(Ok(decision)),
+            Ok(Answers::Peeked(decision)) => first.answer = Some(Ok(decision)),
             Ok(Answers::All(answers, may_charge)) => self.receive_all(batch, &answers, may_charge),
             Ok(Answers::Split) => {
                 indices(batch).for_each(|at| progress.batches[at] = 1 << at);
-                match &mut progress.look {
-                    Look::Running { unseen } => *unseen |= batch,
+                match &mut progress.peek {
+                    Peek::Running { unpeeked } => *unpeeked |= batch,
                     _ => progress.unasked |= batch,
                 }
                 return;
@@ -259,7 +266,7 @@ impl Group<'_> {
         }
     }
 
-    fn receive_all(&mut self, batch: Set, answers: &[(Decision, Receipt)], may_charge: bool) {
+    fn receive_all(&mut self, batch: PartSet, answers: &[(Decision, Receipt)], may_charge: bool) {
         let is_charged = may_charge && answers.iter().all(|(decision, _)| decision.is_allowed());
         let mut answers = answers.iter();
         for at in indices(batch) {

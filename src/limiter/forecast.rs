@@ -11,18 +11,18 @@ impl Group<'_> {
     /// Answers for each part as if those who are `ahead` of it were admitted first, as soon as
     /// they fit. It charges nothing.
     pub(super) async fn forecast(&mut self, ahead: impl Fn(usize) -> Ahead) {
-        let (mut owners, mut looks) = (Vec::new(), Vec::new());
+        let (mut owners, mut peeks) = (Vec::new(), Vec::new());
         for (at, part) in self.parts.iter().enumerate().filter(|(_, part)| !part.is_dry_run) {
             if ahead(at).units == 0 || !part.quota().can_fit(part.total_cost()) {
-                looks.push(part.look(part.quota(), part.total_cost()));
+                peeks.push(part.peek(part.quota(), part.total_cost()));
             } else {
                 let windows = 0..part.quota().windows().len();
-                looks.extend(windows.map(|window| turn_in(part, window, ahead(at))));
+                peeks.extend(windows.map(|window| turn_in(part, window, ahead(at))));
             }
-            owners.resize(looks.len(), at);
+            owners.resize(peeks.len(), at);
         }
         owners.iter().for_each(|&at| self.parts[at].answer = None);
-        for (at, answer) in owners.into_iter().zip(join(looks).await) {
+        for (at, answer) in owners.into_iter().zip(join(peeks).await) {
             // An error is kept, or else the longest wait.
             let severity =
                 |answer: &Result<Decision, _>| answer.as_ref().map_or(u64::MAX, |it| it.wait);
@@ -44,7 +44,7 @@ fn turn_in(part: &Part, index: usize, ahead: Ahead) -> Reply<Decision> {
     let before_last_unit = ahead.units.saturating_add(cost) - 1;
     let rounds = if quota.is_in_flight() { 0 } else { before_last_unit / units_a_round };
     let with_less_room = quota.lowered(index, before_last_unit % units_a_round);
-    part.look(&with_less_room, 1).and_then(move |decision| {
+    part.peek(&with_less_room, 1).and_then(move |decision| {
         let rest = if decision.is_allowed() { 0 } else { decision.wait };
         let wait = rounds.saturating_mul(window.length).saturating_add(rest);
         Ok(decision.behind_others(&quota, index, wait.max(1)))

@@ -32,7 +32,7 @@ impl<'a> Group<'a> {
     /// [`Limiter::ask`], in place.
     #[inline(always)]
     pub(crate) fn add(&mut self, limiter: &'a Limiter, key: Key) -> &mut Part<'a> {
-        self.parts.push_with(|| Part::new(Cow::Borrowed(limiter), key)).follow_limiter()
+        self.parts.push_with(|| Part::new(Cow::Borrowed(limiter), key)).refresh_quota()
     }
 
     /// Moves all that this group holds to one that can outlive the borrow.
@@ -55,7 +55,7 @@ impl<'a> Group<'a> {
     pub(crate) fn merge_last_if_repeated(&mut self) {
         let Some((last, earlier)) = self.parts.split_last_mut() else { return };
         let is_same = |part: &&mut Part| {
-            part.origin == last.origin
+            part.member_index == last.member_index
                 && Arc::ptr_eq(&part.limiter.0, &last.limiter.0)
                 && part.log() == last.log()
         };
@@ -70,9 +70,9 @@ impl<'a> Group<'a> {
     }
 
     #[inline]
-    pub(crate) fn sort_by_origin(&mut self) {
-        if !self.parts.is_sorted_by_key(|part| part.origin) {
-            self.parts.sort_by_key(|part| part.origin);
+    pub(crate) fn sort_by_member(&mut self) {
+        if !self.parts.is_sorted_by_key(|part| part.member_index) {
+            self.parts.sort_by_key(|part| part.member_index);
         }
     }
 
@@ -82,19 +82,19 @@ impl<'a> Group<'a> {
     pub(crate) fn decide(&mut self, may_wait: bool) -> Option<Deciding> {
         let later = if may_wait { self.ask_or_wait() } else { self.ask() };
         let Some(later) = later else {
-            self.observe();
+            self.record_metrics();
             return None;
         };
         Some(Box::pin(async move {
             let mut group = later.await;
-            group.observe();
+            group.record_metrics();
             group
         }))
     }
 
     /// A limit that had room for a request that another stopped has admitted nothing.
     #[inline]
-    fn observe(&mut self) {
+    fn record_metrics(&mut self) {
         let has_passed = cfg!(feature = "metrics") && self.may_pass();
         for part in self.parts.iter_mut().filter(|_| cfg!(feature = "metrics")) {
             let counters = &part.limiter.0.counters;
@@ -146,7 +146,7 @@ impl<'a> Group<'a> {
     /// Whether no enforced limit has refused or failed.
     #[inline]
     pub(crate) fn may_pass(&self) -> bool {
-        !self.parts.iter().any(Part::is_obstacle)
+        !self.parts.iter().any(Part::blocks_group)
     }
 
     /// The enforced limit whose answer is the group's. A refusal comes before an error, and that
@@ -161,7 +161,7 @@ impl<'a> Group<'a> {
 
     fn most_important_part(&self) -> Option<&Part<'a>> {
         let importance =
-            |part: &Part| (part.is_obstacle(), part.decision().map(Decision::importance));
+            |part: &Part| (part.blocks_group(), part.decision().map(Decision::importance));
         let answered = self.parts.iter().filter(|part| part.answer.is_some() && !part.is_dry_run);
         answered.reduce(|most, part| if importance(part) > importance(most) { part } else { most })
     }

@@ -16,7 +16,7 @@ pub(crate) struct FastLimiter<'a> {
 impl Limiter {
     #[inline(always)]
     pub(crate) fn fast_path(&self) -> Option<FastLimiter<'_>> {
-        let applies = self.0.later_quota.get().is_none() && !self.0.first_quota.is_in_flight();
+        let applies = self.0.changed_quota.get().is_none() && !self.0.initial_quota.is_in_flight();
         Some(FastLimiter { limiter: self, store: self.0.memory.as_ref().filter(|_| applies)? })
     }
 }
@@ -26,7 +26,7 @@ impl FastLimiter<'_> {
     #[inline(always)]
     pub(crate) fn check(self, key: Key) -> Result<Decision, Error> {
         let Self { limiter, store } = self;
-        let quota = &limiter.0.first_quota;
+        let quota = &limiter.0.initial_quota;
         limiter.counted(store.check_now(limiter.log(key, quota), quota, 1), 1)
     }
 }

@@ -75,7 +75,7 @@ pub(super) struct Place {
     room_left: Option<u64>,
     pub(super) ahead: Ahead,
     /// Whether more are waiting than a layer may hold.
-    pub(super) is_overflow: bool,
+    pub(super) is_over_capacity: bool,
 }
 
 impl Lines {
@@ -120,7 +120,7 @@ impl Lines {
         };
         let line = by_key.entry(key).or_insert_with(new_line);
         let (ticket, ahead) = (line.next_ticket, line.everyone());
-        let is_overflow =
+        let is_over_capacity =
             self.waiters.fetch_add(1, SeqCst) >= MAX_HELD || line.len >= MAX_HELD_FOR_A_KEY;
         line.next_ticket += 1;
         line.len += 1;
@@ -132,7 +132,7 @@ impl Lines {
         }
         let (call, changed) = (line.enqueue(ticket, units), line.changed.clone());
         let lines = self.clone();
-        Place { lines, key, ticket, units, call, changed, room_left: None, ahead, is_overflow }
+        Place { lines, key, ticket, units, call, changed, room_left: None, ahead, is_over_capacity }
     }
 }
 
@@ -193,7 +193,7 @@ impl Place {
     }
 
     /// After a refusal, waits to be called again from the same place.
-    pub(super) fn step_back(&mut self) {
+    pub(super) fn wait_again(&mut self) {
         let lines = self.lines.clone();
         if let Some(line) = lines.by_key().get_mut(&self.key) {
             line.remove(self);

@@ -21,7 +21,7 @@ pub use self::charge::Charge;
 pub(crate) use self::group::{Deciding, Group};
 use self::line::Lines;
 pub(crate) use self::part::Part;
-use self::refusals::Refusals;
+use self::refusals::RecentRefusals;
 pub(crate) use self::replies::Boxed;
 use self::replies::{all_done, finish_even_if_dropped};
 use crate::description::{Describe, Description};
@@ -58,8 +58,8 @@ pub struct Limiter(Arc<Shared>);
 struct Shared {
     name: Name,
     /// Most limiters keep this for life, and reading it is a sixth of a decision quicker.
-    first_quota: Quota,
-    later_quota: OnceLock<ArcSwap<Quota>>,
+    initial_quota: Quota,
+    changed_quota: OnceLock<ArcSwap<Quota>>,
     /// Of the name and the first quota, so that the layer need not write it for each response.
     description: OnceLock<Option<&'static Description>>,
     store: Arc<dyn Store>,
@@ -68,7 +68,7 @@ struct Shared {
     counters: Counters,
     lost_refunds: LostRefunds,
     lines: Arc<Lines>,
-    refusals: Refusals,
+    refusals: RecentRefusals,
 }
 
 impl Limiter {
@@ -136,21 +136,21 @@ impl Limiter {
     ) -> Self {
         Self(Arc::new(Shared {
             name: Name::new(name),
-            first_quota: quota,
-            later_quota: OnceLock::new(),
+            initial_quota: quota,
+            changed_quota: OnceLock::new(),
             description: OnceLock::new(),
-            memory: MemoryStore::behind(&*store).cloned(),
+            memory: MemoryStore::downcast(&*store).cloned(),
             store,
             counters,
             lost_refunds: LostRefunds::default(),
             lines,
-            refusals: Refusals::default(),
+            refusals: RecentRefusals::default(),
         }))
     }
 
     /// Makes its metrics exist, at zero.
     fn registered(self) -> Self {
-        self.0.counters.announce();
+        self.0.counters.register();
         self
     }
 
@@ -192,7 +192,7 @@ impl Limiter {
     /// The quota in force.
     #[inline]
     pub fn quota(&self) -> Quota {
-        self.0.later_quota.get().map_or(self.0.first_quota, |quota| **quota.load())
+        self.0.changed_quota.get().map_or(self.0.initial_quota, |quota| **quota.load())
     }
 
     /// Changes the quota for every clone in this process. Keys keep their history.
@@ -200,7 +200,7 @@ impl Limiter {
     /// A longer window counts what a key's log still holds at its next check, and keeps that
     /// history from then on.
     pub fn set_quota(&self, quota: Quota) {
-        self.0.later_quota.get_or_init(|| ArcSwap::from_pointee(quota)).store(Arc::new(quota));
+        self.0.changed_quota.get_or_init(|| ArcSwap::from_pointee(quota)).store(Arc::new(quota));
         self.0.lines.wake_all();
     }
 
@@ -217,13 +217,13 @@ impl Limiter {
     #[inline]
     pub async fn check_n(&self, key: impl Into<Key>, cost: u64) -> Result<Decision, Error> {
         let reply = {
-            let changed = self.0.later_quota.get().map(|quota| quota.load());
-            let quota = changed.as_ref().map_or(&self.0.first_quota, |quota| &**quota);
+            let changed = self.0.changed_quota.get().map(|quota| quota.load());
+            let quota = changed.as_ref().map_or(&self.0.initial_quota, |quota| &**quota);
             let log = self.log(key.into(), quota);
             if let Some(memory) = self.0.memory.as_ref().filter(|_| !quota.is_in_flight()) {
                 return self.counted(memory.check_now(log, quota, cost), cost);
             }
-            self.check_elsewhere(log, quota, cost)
+            self.check_through_trait(log, quota, cost)
         };
         let answer = match reply {
             Reply::Ready(answer) => answer,
@@ -250,12 +250,12 @@ impl Limiter {
     /// Of the name and the first quota. `describe` is asked at most once.
     #[inline]
     pub(crate) fn description(&self, describe: Describe) -> Option<&'static Description> {
-        let Shared { description, first_quota, .. } = &*self.0;
-        *description.get_or_init(|| Description::of(self.name(), first_quota, describe))
+        let Shared { description, initial_quota, .. } = &*self.0;
+        *description.get_or_init(|| Description::of(self.name(), initial_quota, describe))
     }
 
     #[inline]
-    fn check_elsewhere(
+    fn check_through_trait(
         &self,
         log: LogId<'_>,
         quota: &Quota,
@@ -359,13 +359,13 @@ impl Limiter {
         self.can_enforce(quota)
     }
 
-    fn give_back(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
-        self.follow_up(log.key, self.0.store.refund(log, receipt, cost))
+    fn refund_units(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
+        self.run_to_completion(log.key, self.0.store.refund(log, receipt, cost))
     }
 
     /// Has a refund or a settlement go on even if its reply is dropped.
     #[inline]
-    fn follow_up(&self, key: Key, reply: Reply<()>) -> Reply<()> {
+    fn run_to_completion(&self, key: Key, reply: Reply<()>) -> Reply<()> {
         match reply {
             Reply::Ready(result) => Reply::Ready(self.corrected(key, result)),
             Reply::Later(result) => {

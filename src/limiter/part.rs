@@ -15,10 +15,10 @@ pub(crate) struct Part<'a> {
     pub(crate) limiter: Cow<'a, Limiter>,
     pub(crate) key: Key,
     /// `None` for the limiter's first, which keeps most parts small.
-    pub(super) other_quota: Option<Box<Quota>>,
+    pub(super) quota_override: Option<Box<Quota>>,
     pub(crate) cost: u64,
     /// Which of the joined layers asked.
-    pub(crate) origin: usize,
+    pub(crate) member_index: usize,
     /// A dry run holds no other limit back.
     pub(crate) is_dry_run: bool,
     /// How long the request may wait for this limit.
@@ -26,11 +26,11 @@ pub(crate) struct Part<'a> {
     /// `None` if this limit was not asked.
     pub(crate) answer: Option<Result<Decision, Error>>,
     pub(super) pricing: Pricing,
-    pub(super) has_own_quota: bool,
+    pub(super) has_plan_quota: bool,
     /// The quota's ban, while it is left out because waiting is no offence.
-    pub(super) ban_put_off: Nanos,
+    pub(super) deferred_ban: Nanos,
     /// Whether the request has stood in this limit's line.
-    pub(super) was_awaited: bool,
+    pub(super) has_queued: bool,
     /// Set if other parts of the group are about the same log.
     pub(super) shared: Option<SharedLog>,
     pub(super) hold: Hold,
@@ -63,22 +63,22 @@ pub(super) enum Hold {
 }
 
 impl<'a> Part<'a> {
-    /// [`Self::follow_limiter`] comes next.
+    /// [`Self::refresh_quota`] comes next.
     #[inline(always)]
     pub(super) fn new(limiter: Cow<'a, Limiter>, key: Key) -> Self {
         Self {
-            other_quota: None,
+            quota_override: None,
             limiter,
             key,
             cost: 1,
-            origin: 0,
+            member_index: 0,
             is_dry_run: false,
             answer: None,
             pricing: Pricing::Fixed,
-            has_own_quota: false,
+            has_plan_quota: false,
             max_wait: Duration::ZERO,
-            ban_put_off: 0,
-            was_awaited: false,
+            deferred_ban: 0,
+            has_queued: false,
             shared: None,
             hold: Hold::Nothing,
             is_counted: false,
@@ -93,15 +93,15 @@ impl<'a> Part<'a> {
             answer: self.answer.take(),
             hold: std::mem::replace(&mut self.hold, Hold::Nothing),
             key: self.key,
-            other_quota: self.other_quota.take(),
+            quota_override: self.quota_override.take(),
             cost: self.cost,
-            origin: self.origin,
+            member_index: self.member_index,
             is_dry_run: self.is_dry_run,
             max_wait: self.max_wait,
             pricing: self.pricing,
-            has_own_quota: self.has_own_quota,
-            ban_put_off: self.ban_put_off,
-            was_awaited: self.was_awaited,
+            has_plan_quota: self.has_plan_quota,
+            deferred_ban: self.deferred_ban,
+            has_queued: self.has_queued,
             shared: self.shared,
             is_counted: self.is_counted,
         }
@@ -109,9 +109,9 @@ impl<'a> Part<'a> {
 
     /// Takes on the limiter's present quota, unless the part has its own.
     #[inline]
-    pub(super) fn follow_limiter(&mut self) -> &mut Self {
-        if let Some(quota) = self.limiter.0.later_quota.get().filter(|_| !self.has_own_quota) {
-            (self.other_quota, self.ban_put_off) = (Some(Box::new(**quota.load())), 0);
+    pub(super) fn refresh_quota(&mut self) -> &mut Self {
+        if let Some(quota) = self.limiter.0.changed_quota.get().filter(|_| !self.has_plan_quota) {
+            (self.quota_override, self.deferred_ban) = (Some(Box::new(**quota.load())), 0);
         }
         self
     }
@@ -124,12 +124,12 @@ impl<'a> Part<'a> {
 
     #[inline]
     pub(crate) fn set_quota(&mut self, quota: Quota) {
-        (self.other_quota, self.has_own_quota) = (Some(Box::new(quota)), true);
+        (self.quota_override, self.has_plan_quota) = (Some(Box::new(quota)), true);
     }
 
     #[inline]
     pub(crate) fn quota(&self) -> &Quota {
-        self.other_quota.as_deref().unwrap_or(&self.limiter.0.first_quota)
+        self.quota_override.as_deref().unwrap_or(&self.limiter.0.initial_quota)
     }
 
     #[inline]
@@ -144,7 +144,7 @@ impl<'a> Part<'a> {
 
     /// Whether this limit has refused or failed, and so stops its group.
     #[inline]
-    pub(super) fn is_obstacle(&self) -> bool {
+    pub(super) fn blocks_group(&self) -> bool {
         let stops = |answer: &Result<_, _>| !answer.as_ref().is_ok_and(Decision::is_allowed);
         !self.is_dry_run && self.answer.as_ref().is_some_and(stops)
     }
@@ -156,8 +156,8 @@ impl<'a> Part<'a> {
     }
 
     #[inline]
-    pub(crate) fn has_first_quota(&self) -> bool {
-        self.other_quota.is_none()
+    pub(crate) fn uses_initial_quota(&self) -> bool {
+        self.quota_override.is_none()
     }
 
     /// Has the limiter remember whether this key is at its limit.
@@ -186,7 +186,7 @@ impl<'a> Part<'a> {
     pub(super) fn validate(&self) -> Result<(), Error> {
         if self.pricing == Pricing::Estimate {
             self.limiter.extended("settle estimates")?;
-        } else if self.ban_put_off > 0 {
+        } else if self.deferred_ban > 0 {
             self.limiter.extended("hold bans")?;
         }
         self.limiter.can_enforce(self.quota())
@@ -208,9 +208,9 @@ impl<'a> Part<'a> {
     }
 
     /// What a check under `quota` would answer. It charges nothing.
-    pub(super) fn look(&self, quota: &Quota, cost: u64) -> Reply<Decision> {
+    pub(super) fn peek(&self, quota: &Quota, cost: u64) -> Reply<Decision> {
         let Some(store) = self.limiter.0.store.extended() else {
-            return Reply::later(look_by_usage(
+            return Reply::later(peek_by_usage(
                 Limiter::clone(&self.limiter),
                 self.key,
                 *quota,
@@ -248,7 +248,7 @@ impl<'a> Part<'a> {
         let Hold::Charged(receipt) = self.hold else { return Reply::Ready(Ok(())) };
         self.hold = Hold::Refunded;
         self.count(Correction::Refunded, self.cost);
-        self.limiter.give_back(self.log(), receipt, self.cost)
+        self.limiter.refund_units(self.log(), receipt, self.cost)
     }
 
     /// Starts to correct the charge to `cost`, if there is one.
@@ -262,13 +262,16 @@ impl<'a> Part<'a> {
                 // Any more than this refuses the same requests for the same time.
                 let cost = (cost - self.cost).min(Quota::MAX_LIMIT + 1);
                 self.count(Correction::SettledUp, cost);
-                limiter.follow_up(log.key, store.record(Check { log, quota: self.quota(), cost }))
+                limiter.run_to_completion(
+                    log.key,
+                    store.record(Check { log, quota: self.quota(), cost }),
+                )
             }
             // Any store can take a whole charge back.
             Err(error) if cost > 0 => Reply::Ready(Err(error)),
             _ => {
                 self.count(Correction::SettledDown, self.cost - cost);
-                limiter.give_back(log, receipt, self.cost - cost)
+                limiter.refund_units(log, receipt, self.cost - cost)
             }
         }
     }
@@ -285,7 +288,7 @@ impl Drop for Part<'_> {
 
 /// A look at a store that can only count or charge. The counts tell whether the cost fits, but only
 /// a check tells the wait.
-async fn look_by_usage(
+async fn peek_by_usage(
     limiter: Limiter,
     key: Key,
     quota: Quota,
@@ -302,7 +305,7 @@ async fn look_by_usage(
         let receipt;
         (decision, receipt) = store.check(log, &quota, cost).await?;
         if decision.is_allowed() {
-            limiter.give_back(log, receipt, cost).await?;
+            limiter.refund_units(log, receipt, cost).await?;
         }
     }
     Ok(decision.uncharged(cost))

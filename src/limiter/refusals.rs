@@ -15,13 +15,13 @@ use crate::{Decision, Key};
 const CELLS: usize = 4_096;
 
 #[derive(Default)]
-pub(super) struct Refusals {
+pub(super) struct RecentRefusals {
     /// Fingerprints of keys, or 0. Most limiters never need them.
     cells: OnceLock<Box<[AtomicU32]>>,
     hasher: RandomState,
 }
 
-impl Refusals {
+impl RecentRefusals {
     pub(super) fn contains(&self, key: Key) -> bool {
         self.cell_holding(key).is_some()
     }

@@ -45,7 +45,7 @@ pub(super) fn finish_even_if_dropped<T: Send + 'static>(
     call: Boxed<T>,
     unclaimed: fn(T),
 ) -> impl Future<Output = T> {
-    let mut guard = Guard { call, unclaimed: Some(unclaimed) };
+    let mut guard = FinishOnDrop { call, unclaimed: Some(unclaimed) };
     poll_fn(move |context| {
         let guard = &mut guard;
         // A call that panics must not be polled again.
@@ -56,12 +56,12 @@ pub(super) fn finish_even_if_dropped<T: Send + 'static>(
     })
 }
 
-struct Guard<T: Send + 'static> {
+struct FinishOnDrop<T: Send + 'static> {
     call: Boxed<T>,
     unclaimed: Option<fn(T)>,
 }
 
-impl<T: Send + 'static> Drop for Guard<T> {
+impl<T: Send + 'static> Drop for FinishOnDrop<T> {
     fn drop(&mut self) {
         if let Some(unclaimed) = self.unclaimed.take()
             && let Ok(runtime) = Handle::try_current()

@@ -94,15 +94,15 @@ impl Part<'_> {
         }
     }
 
-    fn put_off_ban(&mut self) {
+    fn defer_ban(&mut self) {
         if self.quota().ban > 0 && !self.max_wait.is_zero() {
-            self.ban_put_off = self.quota().ban;
-            self.other_quota = Some(Box::new(self.quota().with_ban_of(0)));
+            self.deferred_ban = self.quota().ban;
+            self.quota_override = Some(Box::new(self.quota().with_ban_of(0)));
         }
     }
 
     /// Whether it stops the request for longer than is left, after `waited`.
-    fn is_hopeless(&self, waited: Duration) -> bool {
+    fn exceeds_max_wait(&self, waited: Duration) -> bool {
         let wait = self.decision().and_then(|decision| match decision.retry_after() {
             // A slot may be freed at any moment.
             Some(_) if self.quota().is_in_flight() && !decision.is_banned() => {
@@ -110,7 +110,7 @@ impl Part<'_> {
             }
             wait => wait,
         });
-        self.is_obstacle() && wait.is_none_or(|wait| waited + wait > self.max_wait)
+        self.blocks_group() && wait.is_none_or(|wait| waited + wait > self.max_wait)
     }
 }
 
@@ -118,14 +118,14 @@ impl Group<'_> {
     /// [`Self::ask`] for a group that may wait for some of its limits.
     #[inline(never)]
     pub(super) fn ask_or_wait(&mut self) -> Option<Deciding> {
-        self.parts.iter_mut().for_each(Part::put_off_ban);
+        self.parts.iter_mut().for_each(Part::defer_ban);
         let asking = if self.parts.iter().any(Part::must_queue) {
             self.prepare();
             None
         } else {
             self.ask()
         };
-        let may_ban = self.parts.iter().any(|part| part.is_obstacle() && part.ban_put_off > 0);
+        let may_ban = self.parts.iter().any(|part| part.blocks_group() && part.deferred_ban > 0);
         if asking.is_none() && self.is_final(Duration::ZERO) && !may_ban {
             return None;
         }
@@ -144,7 +144,7 @@ impl Group<'_> {
     }
 
     fn is_final(&self, waited: Duration) -> bool {
-        self.is_admitted() || self.parts.iter().any(|part| part.is_hopeless(waited))
+        self.is_admitted() || self.parts.iter().any(|part| part.exceeds_max_wait(waited))
     }
 
     fn is_admitted(&self) -> bool {
@@ -161,7 +161,7 @@ impl Group<'_> {
 
         // A request that has queued is here because another limit has just refused it, and must wait
         // for that one. Those left in its old line are behind it, so they do not count.
-        let is_newcomer = !self.parts.iter().any(|part| part.was_awaited);
+        let is_newcomer = !self.parts.iter().any(|part| part.has_queued);
         let ahead = |part: &Part| part.ahead().filter(|_| is_newcomer).unwrap_or_default();
         let seen: Vec<_> = self.parts.iter().map(ahead).collect();
         // A request that cannot be served in time must not join a line, where others would count it.
@@ -182,8 +182,8 @@ impl Group<'_> {
             self.forecast(|other| if other == at { place.ahead } else { seen[other] }).await;
             is_open(self)?;
         }
-        self.parts[at].was_awaited = true;
-        let is_turned_away = has_deadline && place.is_overflow && !self.may_pass();
+        self.parts[at].has_queued = true;
+        let is_turned_away = has_deadline && place.is_over_capacity && !self.may_pass();
         (!is_turned_away).then_some((at, place))
     }
 
@@ -197,7 +197,7 @@ impl Group<'_> {
     /// refuse. Slots and windows often refuse by turns, and a whole line would change over each time.
     /// `None` if the request must move, because it would hold up someone who could pass.
     fn wait_in_place(&self, at: usize, place: &Place) -> Option<Duration> {
-        let refusing = self.parts.iter().filter(|part| part.is_obstacle());
+        let refusing = self.parts.iter().filter(|part| part.blocks_group());
         let may_stay = self.parts[at].quota().is_in_flight()
             && refusing.clone().all(|part| !part.quota().is_in_flight())
             && place.shares_all_limits();
@@ -206,10 +206,11 @@ impl Group<'_> {
 
     /// A request that is refused after all starts the bans that waiting would not have.
     async fn start_bans(&mut self, waited: Duration) {
-        for part in self.parts.iter_mut().filter(|it| it.ban_put_off > 0 && it.is_hopeless(waited))
+        for part in
+            self.parts.iter_mut().filter(|it| it.deferred_ban > 0 && it.exceeds_max_wait(waited))
         {
-            let look = part.look(&part.quota().with_ban_of(part.ban_put_off), part.total_cost());
-            if let Ok(decision) = look.await
+            let peek = part.peek(&part.quota().with_ban_of(part.deferred_ban), part.total_cost());
+            if let Ok(decision) = peek.await
                 && decision.is_banned()
             {
                 part.answer = Some(Ok(decision));
@@ -256,12 +257,12 @@ impl Group<'_> {
                 _ => part.retry_delay(),
             };
             retry = Some((Instant::now() + wait, changed));
-            place.step_back();
+            place.wait_again();
         }
     }
 
     async fn ask_again(&mut self) {
-        self.parts.iter_mut().for_each(|part| part.follow_limiter().put_off_ban());
+        self.parts.iter_mut().for_each(|part| part.refresh_quota().defer_ban());
         if let Some(asking) = self.ask() {
             *self = asking.await;
         }

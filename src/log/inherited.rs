@@ -30,13 +30,13 @@ impl Summary {
 }
 
 /// The most that a key can have held before it was evicted.
-pub(crate) struct Estimate {
+pub(crate) struct EvictedBound {
     /// The oldest first.
     parts: Box<[Summary]>,
     banned_until: Option<Nanos>,
 }
 
-impl Estimate {
+impl EvictedBound {
     /// `None` if that is nothing.
     pub(crate) fn new(mut parts: Vec<Summary>, banned_until: Option<Nanos>) -> Option<Self> {
         parts.retain(|part| part.units > 0);
@@ -51,7 +51,7 @@ impl Estimate {
 }
 
 pub(super) enum Inherited {
-    Counted(Estimate),
+    Counted(EvictedBound),
     /// The key was reset. Its log must outlast the estimate, or it would inherit that again.
     Forgiven {
         units: u64,
@@ -62,18 +62,18 @@ pub(super) enum Inherited {
 impl Inherited {
     pub(super) fn heap_bytes(&self) -> usize {
         size_of::<Self>()
-            + if let Self::Counted(Estimate { parts, .. }) = self {
+            + if let Self::Counted(EvictedBound { parts, .. }) = self {
                 size_of_val(&**parts)
             } else {
                 0
             }
     }
 
-    pub(super) fn forgiven(estimate: &Estimate, now: Nanos) -> Self {
+    pub(super) fn forgiven(evicted_bound: &EvictedBound, now: Nanos) -> Self {
         // Shared counters take evictions for one retention, and then last for another.
-        let Summary { units, retention, .. } = estimate.total();
+        let Summary { units, retention, .. } = evicted_bound.total();
         let until = now + 2 * retention;
-        match estimate.banned_until {
+        match evicted_bound.banned_until {
             Some(ban_end) => Self::Forgiven { units: BAN_WEIGHT, until: until.max(ban_end) },
             None => Self::Forgiven { units, until },
         }
@@ -92,12 +92,12 @@ pub(crate) struct Weight {
 }
 
 impl Log {
-    /// Starts an empty log from `estimate`.
-    pub(crate) fn inherit(&mut self, estimate: Estimate) {
-        self.retention = Retention::all_exact(estimate.total().retention);
-        self.ban(estimate.banned_until.unwrap_or(0));
+    /// Starts an empty log from `evicted_bound`.
+    pub(crate) fn inherit(&mut self, evicted_bound: EvictedBound) {
+        self.retention = Retention::all_exact(evicted_bound.total().retention);
+        self.ban(evicted_bound.banned_until.unwrap_or(0));
         self.extras.get_or_insert_default().inherited =
-            Some(Box::new(Inherited::Counted(estimate)));
+            Some(Box::new(Inherited::Counted(evicted_bound)));
     }
 
     #[inline]
@@ -109,7 +109,7 @@ impl Log {
     #[inline]
     pub(super) fn inherited_from(&self, from: Nanos) -> impl Iterator<Item = &Summary> {
         let parts = match self.inherited() {
-            Some(Inherited::Counted(Estimate { parts, .. })) => &parts[..],
+            Some(Inherited::Counted(EvictedBound { parts, .. })) => &parts[..],
             _ => &[],
         };
         parts.iter().filter(move |part| part.latest >= from)
@@ -141,7 +141,9 @@ impl Log {
     /// Drops the inheritance if its time is up, and otherwise returns when it will be.
     pub(super) fn tidy_inherited(&mut self, now: Nanos) -> Option<Nanos> {
         let expiry = match self.inherited()? {
-            Inherited::Counted(estimate) => estimate.total().latest + self.retention.length(),
+            Inherited::Counted(evicted_bound) => {
+                evicted_bound.total().latest + self.retention.length()
+            }
             Inherited::Forgiven { until, .. } => *until,
         };
         if expiry <= now {
@@ -165,7 +167,7 @@ impl Log {
             _ if self.slots_held() > 0 => return None,
             _ if self.banned_until() > now => (BAN_WEIGHT, 0),
             Some(Inherited::Forgiven { units, .. }) => (*units, 0),
-            Some(Inherited::Counted(estimate)) => (0, estimate.total().latest),
+            Some(Inherited::Counted(evicted_bound)) => (0, evicted_bound.total().latest),
             None => (0, 0),
         };
         Some(Weight {

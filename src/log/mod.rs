@@ -14,11 +14,11 @@ mod ring;
 mod search;
 
 use self::inherited::Inherited;
-pub(crate) use self::inherited::{Estimate, Summary, Weight};
+pub(crate) use self::inherited::{EvictedBound, Summary, Weight};
 use self::page::{Entry, Page};
 use self::pages::Pages;
 use self::record::SHORT_LOG;
-use self::retention::Shorter;
+use self::retention::PendingShrink;
 use crate::decision::Tally;
 use crate::quota::{Nanos, Retention, Window};
 use crate::{Decision, Quota};
@@ -43,7 +43,7 @@ struct Extras {
     /// Counts resets, to tell apart admissions on either side of one within a tick of the clock.
     generation: u64,
     reset_at: Nanos,
-    shorter: Option<Shorter>,
+    pending_shrink: Option<PendingShrink>,
     inherited: Option<Box<Inherited>>,
     banned_until: Nanos,
     slots_held: u64,
@@ -62,14 +62,9 @@ pub(crate) struct Stamp {
 
 impl Log {
     /// Fast path: one exact window, every cost 1. It neither allocates nor frees, and leaves any
-    /// other case to [`Self::decide`]. An admission has room for [`Self::record_plain`].
+    /// other case to [`Self::decide`]. An admission has room for [`Self::record_fast`].
     #[inline(always)]
-    pub(crate) fn decide_plain(
-        &mut self,
-        quota: &Quota,
-        cost: u64,
-        now: Nanos,
-    ) -> Option<Decision> {
+    pub(crate) fn decide_fast(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Option<Decision> {
         let ([window], 1, false) = (quota.windows(), cost, self.newest.has_costs()) else {
             return None;
         };
@@ -81,11 +76,11 @@ impl Log {
         let from = self.kept_from(now);
         let (older_units, oldest) = match self.extras.as_deref_mut() {
             Some(extras) if extras.banned_until > now => return None,
-            None | Some(Extras { older: None, shorter: None, inherited: None, .. }) => {
+            None | Some(Extras { older: None, pending_shrink: None, inherited: None, .. }) => {
                 self.newest.expire(from);
                 (0, self.newest.oldest().unwrap_or(now))
             }
-            Some(Extras { older: Some(older), shorter: None, inherited: None, .. }) => {
+            Some(Extras { older: Some(older), pending_shrink: None, inherited: None, .. }) => {
                 older.expire(from)?
             }
             Some(_) => return None,
@@ -105,7 +100,7 @@ impl Log {
     }
 
     #[inline(always)]
-    pub(crate) fn record_plain(&mut self, now: Nanos) {
+    pub(crate) fn record_fast(&mut self, now: Nanos) {
         self.newest.push_within_capacity(Entry { time: now, cost: 1 });
     }
 
@@ -135,7 +130,7 @@ impl Log {
     /// What the windows decide, whether or not the key is banned.
     #[inline]
     pub(crate) fn count(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Decision {
-        self.age(quota, now);
+        self.advance_under(quota, now);
         Decision::from_tallies(quota, cost, self.tallies(quota, cost, now))
     }
 
@@ -158,7 +153,7 @@ impl Log {
         // that is the oldest.
         let time = match window.limit.checked_sub(cost) {
             None => now,
-            Some(may_stay) if used > may_stay + 1 => self.time_leaving(may_stay),
+            Some(may_stay) if used > may_stay + 1 => self.time_of_last_to_expire(may_stay),
             Some(_) => oldest.unwrap_or(now),
         };
         let own = Tally { used, wait_nanos: window.expiry(time) - now };
@@ -186,18 +181,19 @@ impl Log {
     }
 
     /// The time of the first entry that has at most `may_stay` units after it, in a log with more.
-    fn time_leaving(&self, may_stay: u64) -> Nanos {
+    fn time_of_last_to_expire(&self, may_stay: u64) -> Nanos {
         match (self.older(), may_stay.checked_sub(self.newest.units_from(0))) {
-            (Some(older), Some(may_stay)) => older.time_leaving(may_stay),
-            _ => self.newest.time_leaving(may_stay),
+            (Some(older), Some(may_stay)) => older.time_of_last_to_expire(may_stay),
+            _ => self.newest.time_of_last_to_expire(may_stay),
         }
     }
 
     /// Drops what has expired, and then keeps the rest for as long as `quota` needs it.
     #[inline]
-    pub(crate) fn age(&mut self, quota: &Quota, now: Nanos) {
+    pub(crate) fn advance_under(&mut self, quota: &Quota, now: Nanos) {
         self.expire(now);
-        let is_shortening = self.extras.as_ref().is_some_and(|extras| extras.shorter.is_some());
+        let is_shortening =
+            self.extras.as_ref().is_some_and(|extras| extras.pending_shrink.is_some());
         if self.retention != quota.retention() || is_shortening {
             self.keep_for(quota.retention(), now);
         }
@@ -265,11 +261,12 @@ impl Log {
     }
 
     /// Empties the log, and forgives what the shared counters hold for its key.
-    pub(crate) fn reset(&mut self, estimate: Option<&Estimate>, now: Nanos) {
+    pub(crate) fn reset(&mut self, evicted_bound: Option<&EvictedBound>, now: Nanos) {
         let extras = Extras {
             generation: self.stamp(now).generation + 1,
             reset_at: now,
-            inherited: estimate.map(|estimate| Box::new(Inherited::forgiven(estimate, now))),
+            inherited: evicted_bound
+                .map(|evicted_bound| Box::new(Inherited::forgiven(evicted_bound, now))),
             ..Extras::default()
         };
         *self = Self { extras: Some(Box::new(extras)), ..Self::default() };

@@ -48,7 +48,7 @@ impl Page {
 
     #[inline]
     pub(super) fn has_costs(&self) -> bool {
-        self.0.is_paired
+        self.0.has_totals
     }
 
     #[inline]
@@ -125,7 +125,7 @@ impl Page {
     }
 
     /// The time of the first entry that has at most `may_stay` units after it. There must be one.
-    pub(super) fn time_leaving(&self, may_stay: u64) -> Nanos {
+    pub(super) fn time_of_last_to_expire(&self, may_stay: u64) -> Nanos {
         let last = self.len() - 1;
         if !self.has_costs() {
             return self.time(last.saturating_sub(may_stay as usize));
@@ -144,7 +144,7 @@ impl Page {
             self.drop_oldest(expired);
         } else {
             self.0.set_len(0);
-            self.0.is_paired = false;
+            self.0.has_totals = false;
         }
     }
 
@@ -234,7 +234,7 @@ impl Page {
             self.0.set(2 * index + 2, index as u64 + 1);
         }
         self.0.set(0, 0);
-        self.0.is_paired = true;
+        self.0.has_totals = true;
     }
 
     /// Takes up to `cost` units off the entries from `index` on, and removes those that are left

@@ -23,7 +23,7 @@ pub(super) struct Pages {
     first: usize,
     /// For each page, the running total of costs at its end. A refund lowers the later ones. They
     /// are few and side by side, so a tree would gain nothing below millions of entries.
-    marks: VecDeque<u64>,
+    end_totals: VecDeque<u64>,
     /// The last of the marks.
     total: u64,
     page_bytes: usize,
@@ -32,7 +32,7 @@ pub(super) struct Pages {
     /// Where that search ended in its page. The next one usually ends just after.
     last_index: Cell<usize>,
     /// About how many entries a sweep could save.
-    slack: usize,
+    reclaimable: usize,
     /// The page that a sweep has reached.
     swept_to: Option<usize>,
 }
@@ -56,7 +56,7 @@ impl Pages {
 
     #[inline]
     fn units_after(&self, page: usize) -> u64 {
-        self.total.wrapping_sub(self.marks[page])
+        self.total.wrapping_sub(self.end_totals[page])
     }
 
     /// The cost of all entries, and the time of the first.
@@ -106,9 +106,9 @@ impl Pages {
     }
 
     /// The time of the first entry that has at most `may_stay` units after it.
-    pub(super) fn time_leaving(&self, may_stay: u64) -> Nanos {
+    pub(super) fn time_of_last_to_expire(&self, may_stay: u64) -> Nanos {
         let later = search(self.first, self.pages.len(), |page| self.units_after(page) <= may_stay);
-        self.pages[later].time_leaving(may_stay - self.units_after(later))
+        self.pages[later].time_of_last_to_expire(may_stay - self.units_after(later))
     }
 
     /// Forgets the entries before `time`, and frees nothing. Returns what [`Self::count`] then does,
@@ -141,7 +141,7 @@ impl Pages {
             *swept_to -= range.end.min(*swept_to).saturating_sub(range.start);
         }
         self.first -= range.end.min(self.first).saturating_sub(range.start);
-        self.marks.drain(range.clone());
+        self.end_totals.drain(range.clone());
         if range.len() > MOST_FREED_IN_A_CALL {
             free_elsewhere(self.pages.drain(range).collect());
         } else {
@@ -167,8 +167,8 @@ impl Pages {
     pub(super) fn seal(&mut self, page: Page, may_merge: bool) {
         self.total = self.total.wrapping_add(page.units_from(0));
         self.page_bytes += page.heap_bytes();
-        self.slack += if may_merge { page.len() } else { 0 };
-        self.marks.push_back(self.total);
+        self.reclaimable += if may_merge { page.len() } else { 0 };
+        self.end_totals.push_back(self.total);
         self.pages.push_back(page);
     }
 
@@ -179,9 +179,11 @@ impl Pages {
         let Some((number, index)) = found else { return 0 };
         let page = &mut self.pages[number];
         let (len, taken) = (page.len(), page.take(index, cost));
-        self.slack += len - page.len();
+        self.reclaimable += len - page.len();
         self.total = self.total.wrapping_sub(taken);
-        self.marks.range_mut(number..).for_each(|mark| *mark = mark.wrapping_sub(taken));
+        self.end_totals
+            .range_mut(number..)
+            .for_each(|end_total| *end_total = end_total.wrapping_sub(taken));
         if page.len() == 0 {
             self.remove(number..number + 1);
         }
@@ -195,8 +197,8 @@ impl Pages {
         merge: impl FnOnce(&mut Vec<Entry>, u64),
         may_grow: &dyn Fn(usize) -> bool,
     ) -> Result<(), NoRoom> {
-        if self.swept_to.is_none() && 5 * self.slack >= self.len() {
-            (self.swept_to, self.slack) = (Some(0), 0);
+        if self.swept_to.is_none() && 5 * self.reclaimable >= self.len() {
+            (self.swept_to, self.reclaimable) = (Some(0), 0);
         }
         let Some(swept_to) = self.swept_to else { return Ok(()) };
         // The last page of the previous step may have room. The log's first page stays as it is,
@@ -214,12 +216,12 @@ impl Pages {
             {
                 return Err(NoRoom);
             }
-            let (mut mark, spare) = (self.marks[start - 1], start + packed.len()..end);
+            let (mut end_total, spare) = (self.end_totals[start - 1], start + packed.len()..end);
             for (number, page) in (start..).zip(packed) {
-                mark = mark.wrapping_add(page.units_from(0));
+                end_total = end_total.wrapping_add(page.units_from(0));
                 self.page_bytes =
                     self.page_bytes + page.heap_bytes() - self.pages[number].heap_bytes();
-                (self.pages[number], self.marks[number]) = (page, mark);
+                (self.pages[number], self.end_totals[number]) = (page, end_total);
             }
             self.swept_to = Some(end);
             self.remove(spare);
@@ -233,7 +235,7 @@ impl Pages {
         self.remove(0..self.first);
         if self.pages.capacity() > 4 * self.pages.len().max(2) {
             self.pages.shrink_to(2 * self.pages.len());
-            self.marks.shrink_to(2 * self.pages.len());
+            self.end_totals.shrink_to(2 * self.pages.len());
         }
     }
 }

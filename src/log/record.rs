@@ -11,7 +11,7 @@ use crate::quota::Nanos;
 pub(super) const SHORT_LOG: usize = 2_048;
 
 impl Log {
-    /// Adds an admission, whether or not it fits. [`Self::age`] comes first.
+    /// Adds an admission, whether or not it fits. [`Self::advance_under`] comes first.
     #[inline]
     pub(crate) fn record(
         &mut self,
@@ -30,7 +30,7 @@ impl Log {
     }
 
     /// [`Self::record`], whatever memory that takes.
-    pub(crate) fn force_record(&mut self, quota: &Quota, cost: u64, now: Nanos) {
+    pub(crate) fn record_uncapped(&mut self, quota: &Quota, cost: u64, now: Nanos) {
         let _always_room = self.record(quota, cost, now, &|_| true);
     }
 
@@ -79,7 +79,7 @@ impl Log {
         }
         let full = std::mem::replace(&mut self.newest, page);
         let extras = self.extras.get_or_insert_default();
-        let may_merge = !quota.longest().is_exact() || extras.shorter.is_some();
+        let may_merge = !quota.longest().is_exact() || extras.pending_shrink.is_some();
         extras.older.get_or_insert_default().seal(full, may_merge);
         Ok(())
     }

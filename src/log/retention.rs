@@ -6,7 +6,7 @@ use crate::quota::{Nanos, Retention};
 
 /// A run of checks that all needed less history than the log keeps.
 #[derive(Clone, Copy)]
-pub(super) struct Shorter {
+pub(super) struct PendingShrink {
     since: Nanos,
     /// The most that any of them needed.
     retention: Retention,
@@ -21,26 +21,27 @@ impl Log {
         if wanted.length() >= kept.length() || is_empty {
             self.retention = if is_empty { wanted } else { wanted.max(kept) };
             if let Some(extras) = &mut self.extras {
-                extras.shorter = None;
+                extras.pending_shrink = None;
                 // What has expired stays gone.
                 extras.merged_from = extras.merged_from.map(|time| time.max(kept_from));
             }
             return;
         }
-        let fresh = Shorter { since: now, retention: wanted };
+        let fresh = PendingShrink { since: now, retention: wanted };
         let extras = self.extras.get_or_insert_default();
-        let mut run = extras.shorter.unwrap_or(fresh);
+        let mut run = extras.pending_shrink.unwrap_or(fresh);
         run.retention = run.retention.max(wanted);
         if now - run.since >= kept.length() {
             (self.retention, run) = (run.retention, fresh);
         }
-        extras.shorter = (wanted.length() < self.retention.length()).then_some(run);
+        extras.pending_shrink = (wanted.length() < self.retention.length()).then_some(run);
     }
 
     /// How many of the newest units keep their own times for the quotas that are longer than this.
     pub(super) fn exact_units(&self, quota: &Quota) -> u64 {
-        let shorter = self.extras.as_ref().and_then(|extras| extras.shorter);
-        let between = shorter.filter(|run| run.retention.length() > quota.retention().length());
+        let pending_shrink = self.extras.as_ref().and_then(|extras| extras.pending_shrink);
+        let between =
+            pending_shrink.filter(|run| run.retention.length() > quota.retention().length());
         1 << self.retention.exact_bits().max(between.map_or(0, |run| run.retention.exact_bits()))
     }
 }

@@ -11,7 +11,7 @@ pub(super) struct Ring {
     len: u16,
     /// Whether the page that owns this keeps a total beside each time. In the page, the flag would
     /// take a word of its own.
-    pub(super) is_paired: bool,
+    pub(super) has_totals: bool,
 }
 
 impl Ring {

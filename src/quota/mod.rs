@@ -42,7 +42,7 @@ pub struct Quota {
     count: u8,
     is_in_flight: bool,
     /// Whether it had a ban, which is left out for a request that may wait.
-    hides_ban: bool,
+    has_deferred_ban: bool,
     /// How long the windows need an entry to be kept.
     retention: Retention,
     /// How long the ban that follows a refusal lasts, or 0.
@@ -225,12 +225,12 @@ impl Quota {
     }
 
     pub(crate) fn with_ban_of(self, ban: Nanos) -> Self {
-        Self { ban, hides_ban: ban == 0 && self.may_ban(), ..self }
+        Self { ban, has_deferred_ban: ban == 0 && self.may_ban(), ..self }
     }
 
     /// Whether a refusal of some request for the same key may start a ban.
     pub(crate) fn may_ban(&self) -> bool {
-        self.ban > 0 || self.hides_ban
+        self.ban > 0 || self.has_deferred_ban
     }
 
     /// Whether `cost` would be admitted into an empty log.
@@ -269,7 +269,14 @@ impl Quota {
         let mut windows = [Window::UNUSED; Self::MAX_WINDOWS];
         windows[0] = Window { limit, length, slot: 0 };
         let retention = Retention::of(windows.split_at(1).0);
-        Ok(Self { windows, count: 1, is_in_flight: false, hides_ban: false, retention, ban: 0 })
+        Ok(Self {
+            windows,
+            count: 1,
+            is_in_flight: false,
+            has_deferred_ban: false,
+            retention,
+            ban: 0,
+        })
     }
 
     const fn checked_in_flight(limit: u64) -> Checked {
@@ -293,7 +300,7 @@ impl Quota {
         if self.is_in_flight != other.is_in_flight {
             return Err("a quota in flight cannot be joined to windows; join layers or asks");
         }
-        self.hides_ban |= other.hides_ban;
+        self.has_deferred_ban |= other.has_deferred_ban;
         if other.ban > self.ban {
             self.ban = other.ban;
         }

@@ -96,9 +96,9 @@ impl Default for MemoryStore {
 
 impl MemoryStore {
     /// `store` by its own type, if it is one of these. Its calls can then be inlined.
-    pub(crate) fn behind(store: &dyn Store) -> Option<&Self> {
+    pub(crate) fn downcast(store: &dyn Store) -> Option<&Self> {
         let store: &dyn Any = store;
-        store.downcast_ref().or_else(|| Self::behind(&**store.downcast_ref::<Arc<dyn Store>>()?))
+        store.downcast_ref().or_else(|| Self::downcast(&**store.downcast_ref::<Arc<dyn Store>>()?))
     }
 
     #[inline(always)]
@@ -112,15 +112,15 @@ impl MemoryStore {
         let mut entry = self.table.entry(id.in_process(), reading);
         let now = entry.now;
         if let Some(log) = entry.known()
-            && let Some(decision) = log.decide_plain(quota, cost, now)
+            && let Some(decision) = log.decide_fast(quota, cost, now)
         {
             if decision.is_allowed() {
-                log.record_plain(now);
+                log.record_fast(now);
             }
             return Ok(answer(decision, log.stamp(now), reading));
         }
         // If that call wrote this one's result, the fast path's would go through memory too.
-        let (decision, receipt) = self.check_in_full(entry, (quota, cost), reading)?;
+        let (decision, receipt) = self.check_slow_path(entry, (quota, cost), reading)?;
         Ok((decision, receipt))
     }
 
@@ -140,14 +140,14 @@ impl MemoryStore {
         let mut entry = self.table.try_entry(id.in_process(), reading)?;
         let now = entry.now;
         let log = entry.known()?;
-        if let Some(decision) = log.decide_plain(quota, cost, now) {
-            (decision.is_allowed() && others(instant)).then(|| log.record_plain(now))?;
+        if let Some(decision) = log.decide_fast(quota, cost, now) {
+            (decision.is_allowed() && others(instant)).then(|| log.record_fast(now))?;
             return Some(answer(decision, log.stamp(now), reading));
         }
-        entry.force_known(|log, now| {
+        entry.update_known_uncapped(|log, now| {
             let decision = log.count(quota, cost, now);
             let is_admitted = decision.is_allowed() && log.banned_until() <= now && others(instant);
-            is_admitted.then(|| log.force_record(quota, cost, now))?;
+            is_admitted.then(|| log.record_uncapped(quota, cost, now))?;
             Some(answer(decision, log.stamp(now), reading))
         })?
     }
@@ -164,7 +164,7 @@ impl MemoryStore {
     }
 
     #[inline(never)]
-    fn check_in_full(
+    fn check_slow_path(
         &self,
         entry: Entry<'_, Log>,
         (quota, cost): (&Quota, u64),
@@ -239,7 +239,7 @@ impl Extended for MemoryStore {
             }
             if may_charge && answers.iter().all(|(decision, _)| decision.is_allowed()) {
                 for (Check { quota, cost, .. }, log) in checks.iter().zip(logs) {
-                    log.value.force_record(quota, *cost, now);
+                    log.value.record_uncapped(quota, *cost, now);
                 }
             }
         });
@@ -247,16 +247,20 @@ impl Extended for MemoryStore {
     }
 
     fn record(&self, Check { log: id, quota, cost }: Check<'_>) -> Reply<()> {
-        self.table.force((id.in_process(), quota.windows()), self.clock.now(), |log, now| {
-            log.age(quota, now);
-            log.force_record(quota, cost, now);
-        });
+        self.table.update_uncapped(
+            (id.in_process(), quota.windows()),
+            self.clock.now(),
+            |log, now| {
+                log.advance_under(quota, now);
+                log.record_uncapped(quota, cost, now);
+            },
+        );
         Reply::Ready(Ok(()))
     }
 
     fn ban(&self, id: LogId<'_>, length: Duration) -> Reply<()> {
         let ban = |log: &mut Log, now| log.ban_for(length, now);
-        self.table.force((id.in_process(), &[]), self.clock.now(), ban);
+        self.table.update_uncapped((id.in_process(), &[]), self.clock.now(), ban);
         Reply::Ready(Ok(()))
     }
 }

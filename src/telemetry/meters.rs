@@ -113,7 +113,7 @@ impl Counters {
 
     /// Makes every series exist, because `rate` cannot see a counter's first step otherwise.
     #[cold]
-    pub(crate) fn announce(&self) {
+    pub(crate) fn register(&self) {
         describe();
         let Keys { decisions, errors, charged, corrections, bans, .. } = &*self.0;
         for key in decisions.iter().chain(errors).chain(corrections).chain([charged, bans]) {
@@ -135,7 +135,7 @@ impl Counters {
     pub(crate) fn decision(&self, decision: &Decision, dry_run: bool) {
         // The recorder may have been installed after the limiter was made.
         if !self.0.has_decided.load(Relaxed) && !self.0.has_decided.swap(true, Relaxed) {
-            self.announce();
+            self.register();
         }
         let [allowed, refused, would_refuse] = &self.0.decisions;
         let outcome = match (decision.is_allowed(), dry_run) {

@@ -20,7 +20,7 @@ impl Counters {
         Self
     }
 
-    pub(crate) fn announce(&self) {}
+    pub(crate) fn register(&self) {}
 
     #[inline]
     pub(crate) fn decision(&self, _decision: &Decision, _dry_run: bool) {}

@@ -126,12 +126,14 @@ impl ClientIp {
     #[inline]
     pub fn address(&self, request: &Parts) -> Result<IpAddr, Error> {
         match peer::address(&request.extensions) {
-            Some(peer) if self.trusts(peer, 0) => Ok(self.walk(request).unwrap_or(peer)),
+            Some(peer) if self.trusts(peer, 0) => {
+                Ok(self.client_in_header(request).unwrap_or(peer))
+            }
             Some(peer) => {
                 self.warn_of_undeclared_proxy(peer, request);
                 Ok(peer)
             }
-            None if self.unix_socket => self.walk(request).ok_or_else(|| {
+            None if self.unix_socket => self.client_in_header(request).ok_or_else(|| {
                 let header = &self.header;
                 Error::new(
                     ErrorKind::MissingPeer,
@@ -147,13 +149,13 @@ impl ClientIp {
         hop < self.hops || self.proxies.iter().any(|range| range.contains(&address))
     }
 
-    fn walk(&self, request: &Parts) -> Option<IpAddr> {
+    fn client_in_header(&self, request: &Parts) -> Option<IpAddr> {
         let mut addresses = proxy_header::addresses(&request.headers, &self.header).zip(1..);
         let mut client = None;
         for (address, hop) in addresses.by_ref() {
             client = Some(address);
             if !self.trusts(address, hop) {
-                self.watch.ended_at(address, || Some(addresses.next()?.0), &self.header);
+                self.watch.note_client(address, || Some(addresses.next()?.0), &self.header);
                 break;
             }
         }
@@ -163,7 +165,7 @@ impl ClientIp {
     #[inline(always)]
     fn warn_of_undeclared_proxy(&self, peer: IpAddr, request: &Parts) {
         let expects_proxy = self.header_is_chosen && self.proxies.is_empty();
-        self.watch.untrusted(peer, expects_proxy, (&request.headers, &self.header));
+        self.watch.note_untrusted_peer(peer, expects_proxy, (&request.headers, &self.header));
     }
 }
 

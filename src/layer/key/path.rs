@@ -62,9 +62,11 @@ impl Path {
         let text = routes.iter().find_map(|route| route.pattern.value_in(path, &self.name))?;
         // To a file server, `a%2F` and `a//` are `a`.
         let mut value = Vec::new();
-        for piece in decode(text).split(|&byte| byte == b'/').filter(|piece| !piece.is_empty()) {
+        for definition in
+            decode(text).split(|&byte| byte == b'/').filter(|definition| !definition.is_empty())
+        {
             value.extend((!value.is_empty()).then_some(b'/'));
-            value.extend(piece);
+            value.extend(definition);
         }
         Some(value).filter(|value| !value.is_empty())
     }

@@ -22,7 +22,7 @@ pub(super) struct ProxyWatch {
     streak: AtomicU32,
     direct_requests: AtomicU32,
     /// Set once the header has been seen to end at real clients, or has been warned of.
-    is_header_judged: AtomicBool,
+    is_chain_settled: AtomicBool,
     /// Each address that the header has ended at, with those that stood to its left.
     ends: Mutex<Vec<(IpAddr, Vec<IpAddr>)>>,
 }
@@ -30,7 +30,7 @@ pub(super) struct ProxyWatch {
 impl ProxyWatch {
     /// Takes note of a peer that is not trusted. `expects_proxy` is whether the settings hint at one.
     #[inline(always)]
-    pub(super) fn untrusted(
+    pub(super) fn note_untrusted_peer(
         &self,
         peer: IpAddr,
         expects_proxy: bool,
@@ -68,39 +68,39 @@ impl ProxyWatch {
         }
     }
 
-    /// Takes note that the header `name` ended at `client`. `further` reads the entry to its left.
+    /// Takes note that the header `name` ended at `client`. `next_left` reads the entry to its left.
     #[inline]
-    pub(super) fn ended_at(
+    pub(super) fn note_client(
         &self,
         client: IpAddr,
-        further: impl FnOnce() -> Option<IpAddr>,
+        next_left: impl FnOnce() -> Option<IpAddr>,
         name: &HeaderName,
     ) {
-        if !self.is_header_judged.load(Relaxed) {
-            self.judge_header(client, further(), name);
+        if !self.is_chain_settled.load(Relaxed) {
+            self.inspect_chain(client, next_left(), name);
         }
     }
 
     #[cold]
-    fn judge_header(&self, client: IpAddr, further: Option<IpAddr>, name: &HeaderName) {
-        let Some(further) = further else { return self.is_header_judged.store(true, Relaxed) };
+    fn inspect_chain(&self, client: IpAddr, next_left: Option<IpAddr>, name: &HeaderName) {
+        let Some(next_left) = next_left else { return self.is_chain_settled.store(true, Relaxed) };
         let Ok(mut ends) = self.ends.try_lock() else { return };
         let at = ends.iter().position(|(end, _)| *end == client).unwrap_or_else(|| {
             ends.push((client, Vec::new()));
             ends.len() - 1
         });
         let hidden = &mut ends[at].1;
-        if !hidden.contains(&further) {
-            hidden.push(further);
+        if !hidden.contains(&next_left) {
+            hidden.push(next_left);
         }
-        if hidden.len() >= HIDDEN_CLIENTS && !self.is_header_judged.swap(true, Relaxed) {
+        if hidden.len() >= HIDDEN_CLIENTS && !self.is_chain_settled.swap(true, Relaxed) {
             tracing::warn!(
                 "`{name}` keeps ending at one address, with different ones before it; if that is \
                  your load balancer, all its clients share one budget until \
                  `ClientIp::trust_proxies` or `trust_hops` covers it too",
             );
         } else if ends.len() > BALANCER_ADDRESSES {
-            self.is_header_judged.store(true, Relaxed);
+            self.is_chain_settled.store(true, Relaxed);
         }
     }
 }

@@ -11,18 +11,18 @@ pub(crate) fn forbid_storing(response: &mut HeaderMap) {
 
 /// Whether a shared cache may guess a lifetime for this request's response.
 #[inline]
-pub(crate) fn allows_guessing(request: &request::Parts) -> bool {
+pub(crate) fn allows_heuristic_caching(request: &request::Parts) -> bool {
     matches!(request.method, Method::GET | Method::HEAD)
         && !request.headers.contains_key(AUTHORIZATION)
 }
 
 /// Whether a shared cache may serve this response to others without asking again.
 #[inline]
-pub(crate) fn may_be_shared(response: &HeaderMap, allows_guessing: bool) -> bool {
+pub(crate) fn may_be_shared(response: &HeaderMap, allows_heuristic_caching: bool) -> bool {
     // One pass over a few names is quicker than a lookup for each field.
     let is_about_caching =
         |name| [CACHE_CONTROL, EXPIRES, LAST_MODIFIED].contains(name) || is_for_proxies(name);
-    response.keys().any(is_about_caching) && has_shared_lifetime(response, allows_guessing)
+    response.keys().any(is_about_caching) && has_shared_lifetime(response, allows_heuristic_caching)
 }
 
 /// Fields that CDNs and nginx obey in place of `Cache-Control`, such as `CDN-Cache-Control`.
@@ -32,7 +32,7 @@ fn is_for_proxies(name: &HeaderName) -> bool {
     name.ends_with("-cache-control") || name == "surrogate-control" || name == "x-accel-expires"
 }
 
-fn has_shared_lifetime(response: &HeaderMap, allows_guessing: bool) -> bool {
+fn has_shared_lifetime(response: &HeaderMap, allows_heuristic_caching: bool) -> bool {
     // nginx's field is a number of seconds.
     let is_seconds = |line: &HeaderValue| matches!(line.as_bytes(), [b'1'..=b'9' | b'@', ..]);
     let mut for_proxies = response.iter().filter(|(name, _)| is_for_proxies(name));
@@ -42,7 +42,7 @@ fn has_shared_lifetime(response: &HeaderMap, allows_guessing: bool) -> bool {
     permission(response.get_all(CACHE_CONTROL)).unwrap_or_else(|| match response.get(EXPIRES) {
         // What is not a date, such as `0`, means that the response has expired.
         Some(expires) => expires.len() > "-1".len(),
-        None => allows_guessing && response.contains_key(LAST_MODIFIED),
+        None => allows_heuristic_caching && response.contains_key(LAST_MODIFIED),
     })
 }
 

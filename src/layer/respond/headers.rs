@@ -52,10 +52,10 @@ pub enum Headers {
 #[inline(always)]
 pub(crate) fn write_unless_shared(
     reports: &mut [Report<'_>],
-    allows_guessing: bool,
+    allows_heuristic_caching: bool,
     headers: &mut HeaderMap,
 ) {
-    if !caching::may_be_shared(headers, allows_guessing) {
+    if !caching::may_be_shared(headers, allows_heuristic_caching) {
         write(reports, headers);
     }
 }
@@ -92,12 +92,12 @@ fn write_ietf(reports: &mut [Report<'_>], headers: &mut HeaderMap) {
     let has_policy = headers.keys().any(|name| name == POLICY);
     for report in reports.iter_mut().filter(|report| ietf_keys(report.style).is_some()) {
         while has_policy && is_name_taken(report, headers) {
-            report.copy += u32::from(report.namesakes);
+            report.ordinal += u32::from(report.same_name_count);
         }
     }
-    let ready_made = if let [only] = &*reports { only.texts() } else { None };
+    let ready_made = if let [only] = &*reports { only.header_parts() } else { None };
     let policy = match ready_made {
-        Some(texts) => texts.policy.clone(),
+        Some(header_parts) => header_parts.policy.clone(),
         None => {
             let in_a_draft = reports.iter().filter(|report| ietf_keys(report.style).is_some());
             in_a_draft.for_each(|report| push_policy(report, &mut text));
@@ -118,7 +118,9 @@ fn write_ietf(reports: &mut [Report<'_>], headers: &mut HeaderMap) {
 }
 
 pub(super) fn push_policy(report: &Report<'_>, text: &mut Text) {
-    if let Some(policy) = report.texts().and_then(|texts| texts.policy.as_ref()) {
+    if let Some(policy) =
+        report.header_parts().and_then(|header_parts| header_parts.policy.as_ref())
+    {
         text.next_item().push_bytes(policy.as_bytes());
         return;
     }
@@ -175,7 +177,7 @@ fn write_openai(report @ Report { decision, .. }: &Report<'_>, headers: &mut Hea
     let mut text = Text::new();
     let names =
         ["x-ratelimit-limit-", "x-ratelimit-remaining-", "x-ratelimit-reset-"].map(|start| {
-            report.push_copy(text.push(start).token(report.limiter));
+            report.push_ordinal(text.push(start).token(report.limiter));
             text.take_header_name()
         });
     let [Some(limit), Some(remaining), Some(reset)] = names else { return };

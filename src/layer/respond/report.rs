@@ -2,7 +2,7 @@
 
 use super::headers::{self, Headers};
 use super::text::Text;
-use crate::description::{Description, Texts};
+use crate::description::{Description, HeaderParts};
 use crate::few::Few;
 use crate::limiter::{Group, Part};
 use crate::quota::{Nanos, Window};
@@ -16,15 +16,15 @@ pub(crate) struct Report<'a> {
     pub(super) style: Headers,
     description: Option<&'static Description>,
     /// Which of the limits with this name it is, from 1.
-    pub(super) copy: u32,
+    pub(super) ordinal: u32,
     /// How many limits of its group have this name.
-    pub(super) namesakes: u16,
+    pub(super) same_name_count: u16,
 }
 
 impl<'a> Report<'a> {
     #[inline(always)]
     fn new(limiter: &'a str, quota: &'a Quota, decision: Decision, style: Headers) -> Self {
-        Self { limiter, quota, decision, style, description: None, copy: 1, namesakes: 1 }
+        Self { limiter, quota, decision, style, description: None, ordinal: 1, same_name_count: 1 }
     }
 
     #[inline(always)]
@@ -35,15 +35,18 @@ impl<'a> Report<'a> {
 
     /// The ready-made parts of its headers, unless it has none or has had to change its name.
     #[inline]
-    pub(super) fn texts(&self) -> Option<&'static Texts> {
-        Some(&self.description.filter(|_| self.copy == 1)?.texts)
+    pub(super) fn header_parts(&self) -> Option<&'static HeaderParts> {
+        Some(&self.description.filter(|_| self.ordinal == 1)?.header_parts)
     }
 
     /// A window's quoted name: `"api"` alone, or `"api-1s"` and `"api-1d"` for several. A name that
     /// another limit has becomes `"api-2"`.
     #[inline(always)]
     pub(super) fn push_name(&self, text: &mut Text, window: Nanos) {
-        match self.texts().and_then(|texts| texts.names.get(place_of(self.quota, window))) {
+        match self
+            .header_parts()
+            .and_then(|header_parts| header_parts.names.get(window_index(self.quota, window)))
+        {
             Some(name) => _ = text.push_bytes(name),
             None => self.write_name(text, window),
         }
@@ -51,7 +54,7 @@ impl<'a> Report<'a> {
 
     fn write_name(&self, text: &mut Text, window: Nanos) {
         text.push("\"").escaped(self.limiter);
-        self.push_copy(text);
+        self.push_ordinal(text);
         if self.quota.windows().len() > 1 {
             text.push("-").span(window);
         }
@@ -59,25 +62,25 @@ impl<'a> Report<'a> {
     }
 
     #[inline]
-    pub(super) fn push_copy(&self, text: &mut Text) {
-        if self.copy > 1 {
-            text.push("-").number(self.copy.into());
+    pub(super) fn push_ordinal(&self, text: &mut Text) {
+        if self.ordinal > 1 {
+            text.push("-").number(self.ordinal.into());
         }
     }
 }
 
 /// Which of the quota's windows has this length. A decision in flight gives its only one none.
 #[inline(always)]
-fn place_of(quota: &Quota, window: Nanos) -> usize {
+fn window_index(quota: &Quota, window: Nanos) -> usize {
     quota.windows().iter().position(|it| it.length == window).unwrap_or(0)
 }
 
 #[inline]
 pub(crate) fn description(part: &Part) -> Option<&'static Description> {
-    part.has_first_quota().then(|| part.limiter.description(describe))?
+    part.uses_initial_quota().then(|| part.limiter.description(describe))?
 }
 
-pub(crate) fn describe(limiter: &str, quota: &Quota) -> Texts {
+pub(crate) fn describe(limiter: &str, quota: &Quota) -> HeaderParts {
     let report = Report::new(limiter, quota, Decision::UNLIMITED, Headers::default());
     let name = |window: &Window| {
         let mut text = Text::new();
@@ -86,11 +89,11 @@ pub(crate) fn describe(limiter: &str, quota: &Quota) -> Texts {
     };
     let mut policy = Text::new();
     headers::push_policy(&report, &mut policy);
-    Texts { policy: policy.leak_header(), names: quota.windows().iter().map(name).collect() }
+    HeaderParts { policy: policy.leak_header(), names: quota.windows().iter().map(name).collect() }
 }
 
 /// The report of a lone limit that has admitted a request, in half the size.
-pub(crate) struct Brief {
+pub(crate) struct CompactReport {
     description: &'static Description,
     remaining: u64,
     wait: Nanos,
@@ -99,7 +102,7 @@ pub(crate) struct Brief {
     style: Headers,
 }
 
-impl Brief {
+impl CompactReport {
     /// `decision` is an admission by the description's windows.
     #[inline(always)]
     pub(crate) fn new(
@@ -107,7 +110,7 @@ impl Brief {
         decision: &Decision,
         style: Headers,
     ) -> Self {
-        let window = place_of(&description.quota, decision.window) as u8;
+        let window = window_index(&description.quota, decision.window) as u8;
         Self { description, remaining: decision.remaining, wait: decision.wait, window, style }
     }
 
@@ -115,9 +118,9 @@ impl Brief {
     #[inline(always)]
     pub(crate) fn of(part: &Part, style: Headers) -> Option<Self> {
         let decision = part.decision().filter(|_| !part.is_dry_run)?;
-        let brief = Self::new(description(part)?, decision, style);
-        let kept = brief.expand().decision;
-        ((kept.limit, kept.window) == (decision.limit, decision.window)).then_some(brief)
+        let compact = Self::new(description(part)?, decision, style);
+        let kept = compact.expand().decision;
+        ((kept.limit, kept.window) == (decision.limit, decision.window)).then_some(compact)
     }
 
     #[inline(always)]
@@ -142,35 +145,36 @@ pub(crate) fn of<'a>(group: &'a Group, style: impl Fn(usize) -> Headers) -> Few<
     let mut reports = Few::Empty;
     reports.reserve(group.parts().len());
     for (part, decision) in reported(group) {
-        let report = Report::new(part.limiter.name(), part.quota(), *decision, style(part.origin));
+        let report =
+            Report::new(part.limiter.name(), part.quota(), *decision, style(part.member_index));
         reports.push_with(|| Report { description: description(part), ..report });
     }
-    number_namesakes(&mut reports);
+    number_repeated_names(&mut reports);
     reports
 }
 
 /// The same reports in a form that outlives the group, if every limit has a description.
 #[inline]
-pub(crate) fn lasting(
+pub(crate) fn owned(
     group: &Group,
     style: impl Fn(usize) -> Headers,
 ) -> Option<Vec<Report<'static>>> {
     let mut reports = Vec::with_capacity(group.parts().len());
     for (part, decision) in reported(group) {
-        reports.push(Report::described(description(part)?, *decision, style(part.origin)));
+        reports.push(Report::described(description(part)?, *decision, style(part.member_index)));
     }
-    number_namesakes(&mut reports);
+    number_repeated_names(&mut reports);
     Some(reports)
 }
 
 #[inline(always)]
-fn number_namesakes(reports: &mut [Report<'_>]) {
+fn number_repeated_names(reports: &mut [Report<'_>]) {
     for later in 1..reports.len() {
         for earlier in 0..later {
             if reports[earlier].limiter.eq_ignore_ascii_case(reports[later].limiter) {
-                reports[earlier].namesakes += 1;
-                reports[later].namesakes += 1;
-                reports[later].copy += 1;
+                reports[earlier].same_name_count += 1;
+                reports[later].same_name_count += 1;
+                reports[later].ordinal += 1;
             }
         }
     }

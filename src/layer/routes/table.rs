@@ -45,11 +45,11 @@ struct Node {
 impl<T> FromIterator<Route<T>> for Table<T> {
     fn from_iter<I: IntoIterator<Item = Route<T>>>(routes: I) -> Self {
         let (routes, mut root) = (Vec::from_iter(routes), Node::default());
-        for (place, Route { pattern, .. }) in routes.iter().enumerate() {
-            root.insert(pattern.segments(), place);
+        for (route_index, Route { pattern, .. }) in routes.iter().enumerate() {
+            root.insert(pattern.segments(), route_index);
             let respelled: Vec<_> = pattern.segments().iter().map(Segment::respelled).collect();
             if respelled != pattern.segments() {
-                root.insert(&respelled, place);
+                root.insert(&respelled, route_index);
             }
         }
         let has_folders = routes.iter().any(Route::is_folder);
@@ -79,8 +79,8 @@ impl<T> Table<T> {
 
     fn search(&self, method: &Method, path: &str) -> Few<&Route<T>> {
         let mut found = Few::<&Route<T>>::Empty;
-        self.root.search(path, &mut |place| {
-            let route = &self.routes[place];
+        self.root.search(path, &mut |route_index| {
+            let route = &self.routes[route_index];
             if route.pattern.rank(method).is_some() {
                 found.push(route);
             }
@@ -165,18 +165,18 @@ impl<T> Route<T> {
 }
 
 impl Node {
-    fn insert(&mut self, segments: &[Segment], place: usize) {
+    fn insert(&mut self, segments: &[Segment], route_index: usize) {
         let mut node = self;
         for segment in segments {
             node = match segment {
                 Segment::Literal(text) => node.literal(text),
                 Segment::Parameter { prefix, suffix, .. } => node.parameter(prefix, suffix),
                 Segment::Wildcard { prefix, .. } => {
-                    return node.wildcards.push((prefix.clone(), place));
+                    return node.wildcards.push((prefix.clone(), route_index));
                 }
             };
         }
-        node.ends.push(place);
+        node.ends.push(route_index);
     }
 
     fn literal(&mut self, text: &str) -> &mut Self {
@@ -197,16 +197,16 @@ impl Node {
 
     /// `path` is what follows this node's slash.
     fn search(&self, path: &str, found: &mut impl FnMut(usize)) {
-        for (prefix, place) in &self.wildcards {
+        for (prefix, route_index) in &self.wildcards {
             if path.len() > prefix.len() && (prefix.is_empty() || path.starts_with(prefix)) {
-                found(*place);
+                found(*route_index);
             }
         }
         let slash = path.bytes().position(|byte| byte == b'/');
         let segment = &path[..slash.unwrap_or(path.len())];
         let mut descend = |next: &Self| match slash {
             Some(slash) => next.search(&path[slash + 1..], found),
-            None => next.ends.iter().for_each(|&place| found(place)),
+            None => next.ends.iter().for_each(|&route_index| found(route_index)),
         };
         match &self.first_literal {
             Some((text, next)) if **text == *segment => descend(next),

@@ -4,25 +4,25 @@ use super::value::{Flaw, Value};
 
 pub(super) struct Fields<'a> {
     /// As in `limit "login"`.
-    place: String,
+    location: String,
     entries: &'a [(String, Value)],
 }
 
 impl<'a> Fields<'a> {
     /// Fails unless `table` has only `known` fields, and each once.
-    pub(super) fn of(table: &'a Value, place: String, known: &[&str]) -> Result<Self, Flaw> {
+    pub(super) fn of(table: &'a Value, location: String, known: &[&str]) -> Result<Self, Flaw> {
         let Value::Table(entries) = table else {
-            return Err(format!("{place}: expected a table with the fields {}", listed(known)));
+            return Err(format!("{location}: expected a table with the fields {}", listed(known)));
         };
         for (at, (name, _)) in entries.iter().enumerate() {
             if !known.contains(&name.as_str()) {
-                return Err(format!("{place}: unknown field {name:?}; {}", hint(name, known)));
+                return Err(format!("{location}: unknown field {name:?}; {}", hint(name, known)));
             }
             if entries[..at].iter().any(|(earlier, _)| earlier == name) {
-                return Err(in_field(&place, name, "it is given twice; keep one"));
+                return Err(in_field(&location, name, "it is given twice; keep one"));
             }
         }
-        Ok(Self { place, entries })
+        Ok(Self { location, entries })
     }
 
     /// A field with no value, as YAML and JSON can write it, counts as left out.
@@ -42,7 +42,7 @@ impl<'a> Fields<'a> {
         read: impl FnOnce(&'a Value) -> Result<T, Flaw>,
     ) -> Result<Option<T>, Flaw> {
         let value = self.entries.iter().find(|(name, _)| name == field).map(|(_, value)| value);
-        value.map(read).transpose().map_err(|flaw| in_field(&self.place, field, &flaw))
+        value.map(read).transpose().map_err(|flaw| in_field(&self.location, field, &flaw))
     }
 
     pub(super) fn required<T>(
@@ -51,14 +51,15 @@ impl<'a> Fields<'a> {
         example: &str,
         read: impl FnOnce(&'a Value) -> Result<T, Flaw>,
     ) -> Result<T, Flaw> {
-        let missing =
-            || in_field(&self.place, field, &format!("it is missing; add one such as {example}"));
+        let missing = || {
+            in_field(&self.location, field, &format!("it is missing; add one such as {example}"))
+        };
         self.optional(field, read)?.ok_or_else(missing)
     }
 }
 
-pub(super) fn in_field(place: &str, field: &str, flaw: &str) -> Flaw {
-    format!("{place}, field `{field}`: {flaw}")
+pub(super) fn in_field(location: &str, field: &str, flaw: &str) -> Flaw {
+    format!("{location}, field `{field}`: {flaw}")
 }
 
 /// The word that was probably meant, or else all that there are.

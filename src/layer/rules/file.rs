@@ -7,7 +7,7 @@ use http::Method;
 
 use super::client_ip;
 use super::fields::{Fields, in_field};
-use super::limit::{Limit, place};
+use super::limit::{Limit, location};
 use super::value::{Flaw, Value};
 use crate::Limiter;
 use crate::key::ClientIp;
@@ -58,7 +58,7 @@ fn check_names(limits: &[Arc<Limit>]) -> Result<(), Flaw> {
             let flaw = format!(
                 "it is repeated, in limits number {earlier} and {number}; give each a name of its own"
             );
-            return Err(in_field(&place(&limit.name), "name", &flaw));
+            return Err(in_field(&location(&limit.name), "name", &flaw));
         }
     }
     Ok(())
@@ -85,7 +85,7 @@ fn check_overlap(limits: &[Arc<Limit>]) -> Result<(), Flaw> {
                 "it shares requests with {most} other limits, and a request can have {most} in all; \
                  merge some, or give them different routes"
             );
-            return Err(in_field(&place(&limit.name), "routes", &flaw));
+            return Err(in_field(&location(&limit.name), "routes", &flaw));
         }
     }
     Ok(())

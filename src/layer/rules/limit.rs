@@ -44,7 +44,7 @@ pub(super) enum Cost {
 }
 
 /// How errors speak of a limit.
-pub(super) fn place(name: &str) -> String {
+pub(super) fn location(name: &str) -> String {
     format!("limit {name:?}")
 }
 
@@ -54,9 +54,9 @@ impl Limit {
         let name =
             table.entries("").ok().and_then(|it| it.iter().find(|(field, _)| field == "name"));
         let name = name.and_then(|(_, name)| read_name(name).ok());
-        let place = name.map_or(format!("limit number {number}"), place);
+        let location = name.map_or(format!("limit number {number}"), location);
 
-        let fields = Fields::of(table, place, &FIELDS)?;
+        let fields = Fields::of(table, location, &FIELDS)?;
         // Taking the last route out must not put the limit on every request.
         let routes = fields.present("routes", |routes| match routes {
             Value::Nothing => Err(NO_ROUTES.into()),
@@ -79,7 +79,7 @@ impl Limit {
     }
 
     /// A cost that no quota has room for. That blocks its requests, which is rarely what was meant.
-    pub(super) fn hopeless_cost(&self) -> Option<u64> {
+    pub(super) fn cost_that_never_fits(&self) -> Option<u64> {
         let highest = match self.cost.as_ref()? {
             Cost::Flat(cost) => *cost,
             Cost::ByRoute(costs) => costs.values().copied().max()?,

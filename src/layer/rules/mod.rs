@@ -18,7 +18,7 @@ use serde::{Deserialize, Deserializer};
 use self::fields::in_field;
 use self::file::File;
 use self::key::Extractor;
-use self::limit::{Limit, place};
+use self::limit::{Limit, location};
 pub use self::plan::Plan;
 use self::value::{Flaw, Value};
 use super::hooks::Hook;
@@ -71,12 +71,12 @@ use crate::{Error, KeyExtractor, Limiter, Quota, telemetry};
 #[derive(Clone)]
 pub struct Rules {
     file: File,
-    code: Code,
+    registered: Registered,
 }
 
 /// What the program adds to its files, by name.
 #[derive(Clone, Default)]
-pub(super) struct Code {
+pub(super) struct Registered {
     keys: BTreeMap<String, Extractor>,
     estimates: BTreeMap<String, Hook<Parts, u64>>,
 }
@@ -114,7 +114,7 @@ impl Rules {
             key::is_free_name(&name),
             "{name:?} cannot name a key; pick a word such as `account`"
         );
-        self.code.keys.insert(name, Arc::new(extractor));
+        self.registered.keys.insert(name, Arc::new(extractor));
         self
     }
 
@@ -135,7 +135,7 @@ impl Rules {
         limit: &str,
         estimate: impl Fn(&Parts) -> u64 + Send + Sync + 'static,
     ) -> Self {
-        self.code.estimates.insert(limit.trim().into(), Arc::new(estimate));
+        self.registered.estimates.insert(limit.trim().into(), Arc::new(estimate));
         self
     }
 
@@ -144,51 +144,59 @@ impl Rules {
     /// `template` has the store. `limiter` is called only once nothing can fail.
     pub(super) fn members(
         &self,
-        (template, kept): (&Limiter, &Code),
+        (template, kept): (&Limiter, &Registered),
         limiter: impl Fn(&str, Quota) -> Limiter,
-    ) -> Result<(Vec<Member>, Code), Error> {
-        let mut code = kept.clone();
-        code.keys.extend(self.code.keys.clone());
-        code.estimates.extend(self.code.estimates.clone());
+    ) -> Result<(Vec<Member>, Registered), Error> {
+        let mut registered = kept.clone();
+        registered.keys.extend(self.registered.keys.clone());
+        registered.estimates.extend(self.registered.estimates.clone());
 
-        let extractors = self.file.limits.iter().map(|limit| self.check(limit, template, &code));
+        let extractors =
+            self.file.limits.iter().map(|limit| self.check(limit, template, &registered));
         let extractors = extractors.collect::<Result<Vec<_>, _>>().map_err(Error::config)?;
-        for name in code.estimates.keys().filter(|name| !self.names().any(|own| own == *name)) {
+        for name in registered.estimates.keys().filter(|name| !self.names().any(|own| own == *name))
+        {
             tracing::warn!(
                 "the program has an estimate for the limit {name:?}, which the rules lack"
             );
         }
         let members = self.file.limits.iter().zip(extractors).map(|(limit, extractor)| {
-            if let Some(cost) = limit.hopeless_cost() {
+            if let Some(cost) = limit.cost_that_never_fits() {
                 let flaw =
                     format!("{cost} is above every quota, so such requests are always refused");
-                tracing::warn!("{}", in_field(&place(&limit.name), "cost", &flaw));
+                tracing::warn!("{}", in_field(&location(&limit.name), "cost", &flaw));
             }
             let mut member = limit.member(limiter(&limit.name, limit.quota), extractor);
-            if let Some(estimate) = code.estimates.get(&limit.name) {
+            if let Some(estimate) = registered.estimates.get(&limit.name) {
                 (member.cost_fn, member.is_metered) = (Some(estimate.clone()), true);
             }
             member
         });
-        Ok((members.collect(), code))
+        Ok((members.collect(), registered))
     }
 
     /// Holds a limit against the program and its store, and returns its extractor.
-    fn check(&self, limit: &Limit, template: &Limiter, code: &Code) -> Result<Extractor, Flaw> {
-        let flawed = |field: &str, flaw: &str| in_field(&place(&limit.name), field, flaw);
+    fn check(
+        &self,
+        limit: &Limit,
+        template: &Limiter,
+        registered: &Registered,
+    ) -> Result<Extractor, Flaw> {
+        let flawed = |field: &str, flaw: &str| in_field(&location(&limit.name), field, flaw);
         let plans = limit.plans.values().map(|quota| ("plans", quota));
         for (field, quota) in [("quota", &limit.quota)].into_iter().chain(plans) {
             let fix = "the store cannot hold bans or slots in flight; give it plain windows";
             template.can_enforce(quota).map_err(|_| flawed(field, fix))?;
         }
-        if limit.cost.is_some() && code.estimates.contains_key(&limit.name) {
+        if limit.cost.is_some() && registered.estimates.contains_key(&limit.name) {
             return Err(flawed("cost", "the program estimates this limit's costs; remove it"));
         }
-        key::resolve(&limit.key, &self.file.client_ip, &code.keys).map_err(|it| flawed("key", &it))
+        key::resolve(&limit.key, &self.file.client_ip, &registered.keys)
+            .map_err(|it| flawed("key", &it))
     }
 }
 
-impl Code {
+impl Registered {
     pub(super) fn has_estimates(&self) -> bool {
         !self.estimates.is_empty()
     }
@@ -200,7 +208,7 @@ impl<'de> Deserialize<'de> for Rules {
         let file = value.and_then(|value| File::read(&value).map_err(serde::de::Error::custom));
         // Most bad files end here, and never reach `reload`.
         let file = file.inspect_err(|_| telemetry::reloads(0, 1))?;
-        Ok(Self { file, code: Code::default() })
+        Ok(Self { file, registered: Registered::default() })
     }
 }
 

@@ -2,25 +2,25 @@
 
 use std::time::Duration;
 
-use super::Bench;
+use super::Harness;
 use super::scenarios::{KEY, admitted, charge_at, check_at, quota, secs, used};
 use crate::{ErrorKind, Limiter, Quota};
 
-pub(super) async fn run(bench: &mut Bench) {
-    if !bench.is_extended() {
-        return nothing_is_ignored(bench).await;
+pub(super) async fn run(harness: &mut Harness) {
+    if !harness.is_extended() {
+        return nothing_is_ignored(harness).await;
     }
-    settling_down(bench).await;
-    settling_up(bench).await;
-    extreme_settlements(bench).await;
-    bans(bench).await;
-    bans_by_hand(bench).await;
-    slots(bench).await;
-    usage_has_reset_times(bench).await;
+    settling_down(harness).await;
+    settling_up(harness).await;
+    extreme_settlements(harness).await;
+    bans(harness).await;
+    bans_by_hand(harness).await;
+    slots(harness).await;
+    usage_has_reset_times(harness).await;
 }
 
-async fn nothing_is_ignored(bench: &mut Bench) {
-    let limiter = bench.begin(quota("10/60s"));
+async fn nothing_is_ignored(harness: &mut Harness) {
+    let limiter = harness.begin(quota("10/60s"));
     let ask = || limiter.ask(KEY);
     for ask in
         [ask().estimate(1), ask().quota(quota("1 in flight")), ask().quota(quota("1/s, ban 1h"))]
@@ -30,79 +30,79 @@ async fn nothing_is_ignored(bench: &mut Bench) {
     }
     assert_eq!(limiter.usage("other").await.unwrap().used(), 0);
     assert_eq!(limiter.ban(KEY, secs(1)).await.unwrap_err().kind(), ErrorKind::Config);
-    let settled = charge_at(bench, &limiter, 0, 5).await.settle(2).await;
+    let settled = charge_at(harness, &limiter, 0, 5).await.settle(2).await;
     assert_eq!((settled.unwrap_err().kind(), used(&limiter).await), (ErrorKind::Config, 5));
 }
 
-async fn settling_down(bench: &mut Bench) {
-    let limiter = bench.begin(quota("10000/3s"));
-    let charge = charge_at(bench, &limiter, 0, 9_000).await;
-    bench.set(secs(2));
+async fn settling_down(harness: &mut Harness) {
+    let limiter = harness.begin(quota("10000/3s"));
+    let charge = charge_at(harness, &limiter, 0, 9_000).await;
+    harness.set(secs(2));
     charge.settle(8_000).await.unwrap();
-    bench.set(secs(3) - Duration::from_micros(1));
+    harness.set(secs(3) - Duration::from_micros(1));
     assert_eq!(used(&limiter).await, 8_000);
-    bench.set(secs(3));
+    harness.set(secs(3));
     assert_eq!(used(&limiter).await, 0, "the entry keeps its time");
 
     let (expired, before_reset) =
-        (charge_at(bench, &limiter, 3, 10).await, charge_at(bench, &limiter, 6, 10).await);
+        (charge_at(harness, &limiter, 3, 10).await, charge_at(harness, &limiter, 6, 10).await);
     limiter.reset(KEY).await.unwrap();
-    check_at(bench, &limiter, 6, 7).await;
+    check_at(harness, &limiter, 6, 7).await;
     expired.settle(1).await.unwrap();
     before_reset.settle(1).await.unwrap();
     assert_eq!(used(&limiter).await, 7, "an entry that is gone takes nothing from others");
 }
 
-async fn settling_up(bench: &mut Bench) {
-    let limiter = bench.begin(quota("1000/60s"));
-    let charge = charge_at(bench, &limiter, 0, 100).await;
-    bench.set(secs(10));
+async fn settling_up(harness: &mut Harness) {
+    let limiter = harness.begin(quota("1000/60s"));
+    let charge = charge_at(harness, &limiter, 0, 100).await;
+    harness.set(secs(10));
     charge.settle(1_500).await.unwrap();
-    let refused = charge_at(bench, &limiter, 20, 100).await;
+    let refused = charge_at(harness, &limiter, 20, 100).await;
     assert_eq!(refused.decision().retry_after(), Some(secs(50)), "the excess is dated anew");
     refused.settle(900).await.unwrap();
     assert_eq!(used(&limiter).await, 1_500, "a refused request stays free");
-    assert_eq!(admitted(bench, &limiter, [60, 69, 70]).await, [70]);
+    assert_eq!(admitted(harness, &limiter, [60, 69, 70]).await, [70]);
 }
 
-async fn extreme_settlements(bench: &mut Bench) {
+async fn extreme_settlements(harness: &mut Harness) {
     for text in ["10000000000000/60s", "10000000000000/60s @ 10s"] {
-        let limiter = bench.begin(quota(text));
+        let limiter = harness.begin(quota(text));
         let mut charges = Vec::new();
         for _ in 0..1_200 {
-            charges.push(charge_at(bench, &limiter, 0, 1).await);
+            charges.push(charge_at(harness, &limiter, 0, 1).await);
         }
-        bench.set(secs(10));
+        harness.set(secs(10));
         for charge in charges {
             charge.settle(u64::MAX).await.unwrap();
         }
-        assert_eq!(check_at(bench, &limiter, 20, 0).await.retry_after(), Some(secs(50)));
-        assert_eq!(check_at(bench, &limiter, 70, 1).await.remaining(), Quota::MAX_LIMIT - 1);
+        assert_eq!(check_at(harness, &limiter, 20, 0).await.retry_after(), Some(secs(50)));
+        assert_eq!(check_at(harness, &limiter, 70, 1).await.remaining(), Quota::MAX_LIMIT - 1);
     }
 }
 
-async fn bans(bench: &mut Bench) {
-    let limiter = bench.begin(quota("2/10s, ban 100s"));
-    let too_large = check_at(bench, &limiter, 0, 3).await;
+async fn bans(harness: &mut Harness) {
+    let limiter = harness.begin(quota("2/10s, ban 100s"));
+    let too_large = check_at(harness, &limiter, 0, 3).await;
     assert_eq!((too_large.is_allowed(), too_large.is_banned()), (false, false));
-    assert_eq!(admitted(bench, &limiter, [0, 1]).await, [0, 1]);
+    assert_eq!(admitted(harness, &limiter, [0, 1]).await, [0, 1]);
     for (second, cost) in [(5, 1), (6, 1), (50, 0), (104, 2)] {
-        let refusal = check_at(bench, &limiter, second, cost).await;
+        let refusal = check_at(harness, &limiter, second, cost).await;
         assert_eq!((refusal.is_banned(), refusal.remaining()), (true, 0));
         assert_eq!(refusal.retry_after(), Some(secs(105 - second)), "refusals don't lengthen it");
     }
-    assert_eq!(admitted(bench, &limiter, [105, 105, 105, 204]).await, [105, 105]);
+    assert_eq!(admitted(harness, &limiter, [105, 105, 105, 204]).await, [105, 105]);
     limiter.reset(KEY).await.unwrap();
-    assert_eq!(admitted(bench, &limiter, [204]).await, [204]);
+    assert_eq!(admitted(harness, &limiter, [204]).await, [204]);
 
-    let limiter = bench.begin(quota("1/100s, ban 10s"));
-    assert_eq!(admitted(bench, &limiter, [0]).await, [0]);
-    assert_eq!(check_at(bench, &limiter, 5, 1).await.retry_after(), Some(secs(95)));
+    let limiter = harness.begin(quota("1/100s, ban 10s"));
+    assert_eq!(admitted(harness, &limiter, [0]).await, [0]);
+    assert_eq!(check_at(harness, &limiter, 5, 1).await.retry_after(), Some(secs(95)));
 }
 
-async fn bans_by_hand(bench: &mut Bench) {
-    let limiter = bench.begin(quota("2/60s"));
-    check_at(bench, &limiter, 0, 1).await;
+async fn bans_by_hand(harness: &mut Harness) {
+    let limiter = harness.begin(quota("2/60s"));
+    check_at(harness, &limiter, 0, 1).await;
     for length in [30, 10, 0] {
         limiter.ban(KEY, secs(length)).await.unwrap();
     }
@@ -113,7 +113,7 @@ async fn bans_by_hand(bench: &mut Bench) {
     }
     let usage = limiter.usage(KEY).await.unwrap();
     assert_eq!((usage.banned_for(), usage.remaining(), usage.used()), (Some(secs(30)), 0, 1));
-    assert_eq!(admitted(bench, &limiter, [29, 30, 30]).await, [30], "the history stays too");
+    assert_eq!(admitted(harness, &limiter, [29, 30, 30]).await, [30], "the history stays too");
 
     limiter.ban("unknown", Duration::MAX).await.unwrap();
     assert_eq!(limiter.check("unknown").await.unwrap().retry_after(), Some(Quota::MAX_WINDOW));
@@ -121,13 +121,13 @@ async fn bans_by_hand(bench: &mut Bench) {
     assert_eq!(limiter.check("unknown").await.unwrap().remaining(), 1);
 }
 
-async fn slots(bench: &mut Bench) {
-    let limiter = bench.begin(quota("3 in flight"));
+async fn slots(harness: &mut Harness) {
+    let limiter = harness.begin(quota("3 in flight"));
     let mut held = Vec::new();
     for _ in 0..3 {
-        held.push(charge_at(bench, &limiter, 0, 1).await);
+        held.push(charge_at(harness, &limiter, 0, 1).await);
     }
-    let refused = charge_at(bench, &limiter, 5, 1).await;
+    let refused = charge_at(harness, &limiter, 5, 1).await;
     assert_eq!(refused.decision().retry_after(), Some(secs(1)));
     refused.refund().await.unwrap();
     assert_eq!(used(&limiter).await, 3);
@@ -139,21 +139,21 @@ async fn slots(bench: &mut Bench) {
     assert_eq!(used(&limiter).await, 1);
 
     limiter.reset(KEY).await.unwrap();
-    let after_reset = charge_at(bench, &limiter, 6, 3).await;
+    let after_reset = charge_at(harness, &limiter, 6, 3).await;
     held.remove(0).refund().await.unwrap();
     assert_eq!(used(&limiter).await, 3, "a slot that a reset has freed is not freed again");
     after_reset.refund().await.unwrap();
     assert_eq!(used(&limiter).await, 0);
 }
 
-async fn usage_has_reset_times(bench: &mut Bench) {
-    let (limiter, plan) = (bench.begin(quota("1/s")), quota("5/10s, 20/60s, 30/hour @ 10m"));
+async fn usage_has_reset_times(harness: &mut Harness) {
+    let (limiter, plan) = (harness.begin(quota("1/s")), quota("5/10s, 20/60s, 30/hour @ 10m"));
     let ask = || limiter.ask(KEY).quota(plan);
-    bench.set(secs(1));
+    harness.set(secs(1));
     Limiter::charge_all([ask().cost(2)]).await.unwrap();
-    bench.set(secs(15));
+    harness.set(secs(15));
     Limiter::charge_all([ask().estimate(1)]).await.unwrap().settle(20).await.unwrap();
-    bench.set(secs(30));
+    harness.set(secs(30));
     let usage = ask().usage().await.unwrap();
     let windows = usage.windows().iter();
     let windows =

@@ -6,30 +6,30 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::Bench;
+use super::Harness;
 use super::model::{GRAIN, micros, random_quota};
 use crate::{Charge, Limiter, Quota};
 
 const KEYS: u64 = 2;
 
-pub(super) async fn run(bench: &mut Bench) {
+pub(super) async fn run(harness: &mut Harness) {
     for seed in 0..24 {
         let mut rng = Rng::with_seed(seed);
         // A few runs have logs of hundreds of entries.
         let (scale, steps) = if seed % 8 == 7 { (100, 2_500) } else { (1, 300) };
-        let first = bench.begin(Quota::per_second(1));
+        let first = harness.begin(Quota::per_second(1));
         let mut logs = Vec::new();
         for number in 0..3 {
             let slot = rng.bool().then(|| GRAIN * rng.u64(1..6));
             let quota = match (rng.u8(..4), random_quota(&mut rng, scale, slot)) {
-                (0, _) if bench.is_extended() => Quota::in_flight(rng.u64(1..8 * scale)),
-                (1, quota) if bench.is_extended() => quota.ban(random_length(&mut rng)),
+                (0, _) if harness.is_extended() => Quota::in_flight(rng.u64(1..8 * scale)),
+                (1, quota) if harness.is_extended() => quota.ban(random_length(&mut rng)),
                 (_, quota) => quota,
             };
-            let limiter = bench.beside(&first, &number.to_string(), quota);
-            logs.extend((0..KEYS).map(|key| Log::new(limiter.clone(), key, bench.start)));
+            let limiter = harness.beside(&first, &number.to_string(), quota);
+            logs.extend((0..KEYS).map(|key| Log::new(limiter.clone(), key, harness.start)));
         }
-        let mut run = Run { bench, rng, seed, now: 0, logs, open: Vec::new() };
+        let mut run = Run { harness, rng, seed, now: 0, logs, open: Vec::new() };
         for _ in 0..steps {
             run.step(scale).await;
         }
@@ -92,7 +92,7 @@ struct Share {
 }
 
 struct Run<'a> {
-    bench: &'a Bench,
+    harness: &'a Harness,
     rng: Rng,
     seed: u64,
     now: u64,
@@ -103,7 +103,7 @@ struct Run<'a> {
 impl Run<'_> {
     async fn step(&mut self, scale: u64) {
         self.now += GRAIN * self.rng.u64(..3);
-        self.bench.set(Duration::from_micros(self.now));
+        self.harness.set(Duration::from_micros(self.now));
         let (is_rare, at) = (self.rng.u64(..scale) == 0, self.rng.usize(..self.logs.len()));
         let Log { limiter, key, entries, banned_until, .. } = &mut self.logs[at];
         match self.rng.u8(..100) {
@@ -114,7 +114,7 @@ impl Run<'_> {
                 entries.iter_mut().for_each(|(_, cost)| *cost = 0);
                 *banned_until = 0;
             }
-            34 if self.bench.is_extended() => {
+            34 if self.harness.is_extended() => {
                 let length = random_length(&mut self.rng);
                 limiter.ban(*key, length).await.unwrap();
                 *banned_until = (self.now + micros(length)).max(*banned_until);
@@ -127,7 +127,7 @@ impl Run<'_> {
         let (now, mut shares) = (self.now, Vec::new());
         for _ in 0..self.rng.usize(1..=4) {
             let cost = if self.rng.u8(..4) == 0 { self.rng.u64(..4) } else { 1 };
-            let is_estimate = self.bench.is_extended() && self.rng.bool();
+            let is_estimate = self.harness.is_extended() && self.rng.bool();
             shares.push(Share {
                 log: self.rng.usize(..self.logs.len()),
                 entry: 0,
@@ -211,7 +211,7 @@ impl Run<'_> {
         let ban_left = usage.banned_for().map_or(0, micros);
         assert_eq!(ban_left, log.banned_until.saturating_sub(now), "{context}");
 
-        let is_timed = self.bench.is_extended() && !log.limiter.quota().is_in_flight();
+        let is_timed = self.harness.is_extended() && !log.limiter.quota().is_in_flight();
         for (index, window) in usage.windows().iter().enumerate().filter(|_| is_timed) {
             let room_at = |time| window.limit().saturating_sub(log.counts(time)[index].1);
             let due = now + micros(window.reset_after());

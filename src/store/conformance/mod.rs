@@ -34,25 +34,25 @@ use crate::{Limiter, Quota, Store};
 ///
 /// At the first wrong answer or error, with what was asked.
 pub async fn run<S: Store>(open: impl FnOnce(Box<dyn Fn() -> Duration + Send + Sync>) -> S) {
-    let micros = Arc::new(AtomicU64::new(Bench::FIRST_START));
+    let micros = Arc::new(AtomicU64::new(Harness::FIRST_START));
     let shared = micros.clone();
     let store = Arc::new(open(Box::new(move || Duration::from_micros(shared.load(SeqCst)))));
-    let mut bench = Bench { store, micros, start: Bench::FIRST_START };
-    scenarios::run(&mut bench).await;
-    groups::run(&mut bench).await;
-    extended::run(&mut bench).await;
-    model::run(&mut bench).await;
-    group_model::run(&mut bench).await;
+    let mut harness = Harness { store, micros, start: Harness::FIRST_START };
+    scenarios::run(&mut harness).await;
+    groups::run(&mut harness).await;
+    extended::run(&mut harness).await;
+    model::run(&mut harness).await;
+    group_model::run(&mut harness).await;
 }
 
 /// The store under test, and its clock.
-struct Bench {
+struct Harness {
     store: Arc<dyn Store>,
     micros: Arc<AtomicU64>,
     start: u64,
 }
 
-impl Bench {
+impl Harness {
     const DAY: u64 = 86_400_000_000;
     /// As large as a real Unix time, where careless arithmetic on doubles loses microseconds.
     const FIRST_START: u64 = 20_000 * Self::DAY;

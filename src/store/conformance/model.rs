@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::Bench;
+use super::Harness;
 use crate::store::Window;
 use crate::{Charge, Decision, Limiter, Quota};
 
@@ -15,7 +15,7 @@ const KEY: &str = "key";
 pub(super) const GRAIN: u64 = 250;
 const BULK_SCALE: u64 = 600;
 
-pub(super) async fn run(bench: &mut Bench) {
+pub(super) async fn run(harness: &mut Harness) {
     for seed in 0..70 {
         let mut rng = Rng::with_seed(seed);
         // Some runs have logs of hundreds or thousands of entries, which stores lay out differently.
@@ -27,9 +27,9 @@ pub(super) async fn run(bench: &mut Bench) {
         let slot = rng.bool().then(|| GRAIN * rng.u64(1..6) * scale);
         let quotas: Vec<_> =
             (0..rng.usize(1..=3)).map(|_| random_quota(&mut rng, scale, slot)).collect();
-        let limiter = bench.begin(quotas[0]);
+        let limiter = harness.begin(quotas[0]);
         let max_cost = if rng.bool() { 1 } else { 4 };
-        let mut run = Run { bench, limiter, rng, seed, now: 0, entries: Vec::new() };
+        let mut run = Run { harness, limiter, rng, seed, now: 0, entries: Vec::new() };
         for _ in 0..steps {
             if scale == BULK_SCALE {
                 run.bulk_step(max_cost).await;
@@ -68,7 +68,7 @@ struct Entry {
 }
 
 struct Run<'a> {
-    bench: &'a Bench,
+    harness: &'a Harness,
     limiter: Limiter,
     rng: Rng,
     seed: u64,
@@ -92,7 +92,7 @@ impl Run<'_> {
             8..12 => self.usage().await,
             12..16 => self.change_quota(quotas),
             16 if self.rng.u64(..scale) == 0 => self.reset().await,
-            17..22 if self.bench.is_extended() => self.settle(max_cost).await,
+            17..22 if self.harness.is_extended() => self.settle(max_cost).await,
             _ => {
                 let cost = if self.rng.u8(..8) == 0 { self.rng.u64(..=max_cost) } else { 1 };
                 let wait = self.check(cost).await.retry_after();
@@ -147,12 +147,12 @@ impl Run<'_> {
 
     fn advance(&mut self, by: u64) {
         self.now += by;
-        self.bench.set(Duration::from_micros(self.now));
+        self.harness.set(Duration::from_micros(self.now));
     }
 
     fn slot_end(&self, window: &Window, time: u64) -> u64 {
         let slot = window.resolution().map_or(1, micros);
-        (self.bench.start + time).div_ceil(slot) * slot - self.bench.start
+        (self.harness.start + time).div_ceil(slot) * slot - self.harness.start
     }
 
     fn expiry(&self, window: &Window, time: u64) -> u64 {

@@ -2,26 +2,26 @@
 
 use std::time::Duration;
 
-use super::Bench;
+use super::Harness;
 use crate::{Charge, Decision, Key, Limiter, Quota};
 
 pub(super) const KEY: &str = "key";
 const DAY: u64 = 86_400;
 
-pub(super) async fn run(bench: &mut Bench) {
-    window_slides(bench).await;
-    waits_are_exact(bench).await;
-    long_windows_hold(bench).await;
-    costs(bench).await;
-    extreme_numbers(bench).await;
-    several_windows(bench).await;
-    the_tightest_window_speaks(bench).await;
-    quota_changes(bench).await;
-    refunds(bench).await;
-    logs_are_separate(bench).await;
-    counter_mode(bench).await;
-    racing_checks(bench).await;
-    clock_steps_back(bench).await;
+pub(super) async fn run(harness: &mut Harness) {
+    window_slides(harness).await;
+    waits_are_exact(harness).await;
+    long_windows_hold(harness).await;
+    costs(harness).await;
+    extreme_numbers(harness).await;
+    several_windows(harness).await;
+    the_tightest_window_speaks(harness).await;
+    quota_changes(harness).await;
+    refunds(harness).await;
+    logs_are_separate(harness).await;
+    counter_mode(harness).await;
+    racing_checks(harness).await;
+    clock_steps_back(harness).await;
 }
 
 pub(super) fn secs(seconds: u64) -> Duration {
@@ -32,24 +32,34 @@ pub(super) fn quota(text: &str) -> Quota {
     text.parse().unwrap()
 }
 
-pub(super) async fn charge_at(bench: &Bench, limiter: &Limiter, second: u64, cost: u64) -> Charge {
-    bench.set(secs(second));
+pub(super) async fn charge_at(
+    harness: &Harness,
+    limiter: &Limiter,
+    second: u64,
+    cost: u64,
+) -> Charge {
+    harness.set(secs(second));
     limiter.charge(KEY, cost).await.unwrap()
 }
 
-pub(super) async fn check_at(bench: &Bench, limiter: &Limiter, second: u64, cost: u64) -> Decision {
-    charge_at(bench, limiter, second, cost).await.decision()
+pub(super) async fn check_at(
+    harness: &Harness,
+    limiter: &Limiter,
+    second: u64,
+    cost: u64,
+) -> Decision {
+    charge_at(harness, limiter, second, cost).await.decision()
 }
 
 /// Of one request at each of `seconds`, those that are admitted.
 pub(super) async fn admitted(
-    bench: &Bench,
+    harness: &Harness,
     limiter: &Limiter,
     seconds: impl IntoIterator<Item = u64>,
 ) -> Vec<u64> {
     let mut admitted = Vec::new();
     for second in seconds {
-        if check_at(bench, limiter, second, 1).await.is_allowed() {
+        if check_at(harness, limiter, second, 1).await.is_allowed() {
             admitted.push(second);
         }
     }
@@ -60,95 +70,95 @@ pub(super) async fn used(limiter: &Limiter) -> u64 {
     limiter.usage(KEY).await.unwrap().used()
 }
 
-async fn window_slides(bench: &mut Bench) {
-    let limiter = bench.begin(quota("10/60s"));
-    assert_eq!(admitted(bench, &limiter, 0..120).await, Vec::from_iter((0..10).chain(60..70)));
+async fn window_slides(harness: &mut Harness) {
+    let limiter = harness.begin(quota("10/60s"));
+    assert_eq!(admitted(harness, &limiter, 0..120).await, Vec::from_iter((0..10).chain(60..70)));
 
-    let limiter = bench.begin(quota("2/10s"));
-    assert_eq!(admitted(bench, &limiter, 0..=10).await, [0, 1, 10], "refusals are not recorded");
+    let limiter = harness.begin(quota("2/10s"));
+    assert_eq!(admitted(harness, &limiter, 0..=10).await, [0, 1, 10], "refusals are not recorded");
 
-    let limiter = bench.begin(Quota::per_second(2));
+    let limiter = harness.begin(Quota::per_second(2));
     for step in 0..20 {
-        bench.set(Duration::from_millis(500 * step));
+        harness.set(Duration::from_millis(500 * step));
         let decision = limiter.check(KEY).await.unwrap();
         assert!(decision.is_allowed(), "an entry as old as the window has expired");
     }
 }
 
-async fn waits_are_exact(bench: &mut Bench) {
-    let limiter = bench.begin(quota("2/60s"));
+async fn waits_are_exact(harness: &mut Harness) {
+    let limiter = harness.begin(quota("2/60s"));
     for (second, is_allowed) in [(0, true), (10, true), (15, false)] {
-        let decision = check_at(bench, &limiter, second, 1).await;
+        let decision = check_at(harness, &limiter, second, 1).await;
         assert_eq!(
             (decision.is_allowed(), decision.reset_after()),
             (is_allowed, secs(60 - second))
         );
     }
-    assert_eq!(check_at(bench, &limiter, 20, 1).await.retry_after(), Some(secs(40)));
+    assert_eq!(check_at(harness, &limiter, 20, 1).await.retry_after(), Some(secs(40)));
 
     let tick = Duration::from_micros(1);
-    bench.set(secs(60) - tick);
+    harness.set(secs(60) - tick);
     assert_eq!(limiter.check(KEY).await.unwrap().retry_after(), Some(tick));
-    assert!(check_at(bench, &limiter, 60, 1).await.is_allowed());
+    assert!(check_at(harness, &limiter, 60, 1).await.is_allowed());
 }
 
-async fn long_windows_hold(bench: &mut Bench) {
-    let limiter = bench.begin(quota("5/365d"));
+async fn long_windows_hold(harness: &mut Harness) {
+    let limiter = harness.begin(quota("5/365d"));
     let times = [0, 0, 0, 0, 0, 30 * DAY, 364 * DAY, 365 * DAY];
-    assert_eq!(admitted(bench, &limiter, times).await, [0, 0, 0, 0, 0, 365 * DAY]);
+    assert_eq!(admitted(harness, &limiter, times).await, [0, 0, 0, 0, 0, 365 * DAY]);
 }
 
-async fn costs(bench: &mut Bench) {
-    let limiter = bench.begin(quota("10/60s"));
-    assert!(check_at(bench, &limiter, 0, 5).await.is_allowed());
-    let too_large = check_at(bench, &limiter, 0, 100).await;
+async fn costs(harness: &mut Harness) {
+    let limiter = harness.begin(quota("10/60s"));
+    assert!(check_at(harness, &limiter, 0, 5).await.is_allowed());
+    let too_large = check_at(harness, &limiter, 0, 100).await;
     assert_eq!((too_large.is_allowed(), too_large.retry_after()), (false, None));
-    assert!(check_at(bench, &limiter, 0, 0).await.is_allowed());
+    assert!(check_at(harness, &limiter, 0, 0).await.is_allowed());
     assert_eq!(used(&limiter).await, 5);
 
-    let limiter = bench.begin(quota("10/60s"));
-    check_at(bench, &limiter, 0, 1).await;
-    check_at(bench, &limiter, 10, 7).await;
-    let refusal = check_at(bench, &limiter, 20, 5).await;
+    let limiter = harness.begin(quota("10/60s"));
+    check_at(harness, &limiter, 0, 1).await;
+    check_at(harness, &limiter, 10, 7).await;
+    let refusal = check_at(harness, &limiter, 20, 5).await;
     assert_eq!((refusal.remaining(), refusal.retry_after()), (2, Some(secs(50))));
-    assert!(check_at(bench, &limiter, 20, 1).await.is_allowed());
+    assert!(check_at(harness, &limiter, 20, 1).await.is_allowed());
 }
 
-async fn extreme_numbers(bench: &mut Bench) {
-    let limiter = bench.begin(quota("0/s"));
+async fn extreme_numbers(harness: &mut Harness) {
+    let limiter = harness.begin(quota("0/s"));
     for cost in [0, 1] {
-        let refusal = check_at(bench, &limiter, 0, cost).await;
+        let refusal = check_at(harness, &limiter, 0, cost).await;
         assert_eq!((refusal.is_allowed(), refusal.retry_after()), (false, None));
     }
 
-    let limiter = bench.begin(Quota::new(Quota::MAX_LIMIT, Quota::MAX_WINDOW));
-    assert!(!check_at(bench, &limiter, 0, u64::MAX).await.is_allowed());
-    assert_eq!(check_at(bench, &limiter, 0, Quota::MAX_LIMIT - 1).await.remaining(), 1);
-    assert_eq!(check_at(bench, &limiter, 0, 2).await.retry_after(), Some(Quota::MAX_WINDOW));
+    let limiter = harness.begin(Quota::new(Quota::MAX_LIMIT, Quota::MAX_WINDOW));
+    assert!(!check_at(harness, &limiter, 0, u64::MAX).await.is_allowed());
+    assert_eq!(check_at(harness, &limiter, 0, Quota::MAX_LIMIT - 1).await.remaining(), 1);
+    assert_eq!(check_at(harness, &limiter, 0, 2).await.retry_after(), Some(Quota::MAX_WINDOW));
 
     // A log that never empties, until its running total is past what a double holds.
-    let limiter = bench.begin(Quota::new(Quota::MAX_LIMIT, secs(2)));
-    check_at(bench, &limiter, 0, Quota::MAX_LIMIT / 2 - 1).await;
+    let limiter = harness.begin(Quota::new(Quota::MAX_LIMIT, secs(2)));
+    check_at(harness, &limiter, 0, Quota::MAX_LIMIT / 2 - 1).await;
     for second in 1..2_000 {
-        let decision = check_at(bench, &limiter, second, Quota::MAX_LIMIT / 2 - 1).await;
+        let decision = check_at(harness, &limiter, second, Quota::MAX_LIMIT / 2 - 1).await;
         assert_eq!((decision.is_allowed(), decision.remaining()), (true, 2));
     }
 }
 
-async fn several_windows(bench: &mut Bench) {
+async fn several_windows(harness: &mut Harness) {
     for text in ["2/s, 5/60s", "5/60s, 2/s"] {
-        let limiter = bench.begin(quota(text));
+        let limiter = harness.begin(quota(text));
         let ten_a_second = (0..30).map(|request| request / 10);
-        assert_eq!(admitted(bench, &limiter, ten_a_second).await, [0, 0, 1, 1, 2]);
-        assert_eq!(check_at(bench, &limiter, 2, 2).await.retry_after(), Some(secs(58)));
+        assert_eq!(admitted(harness, &limiter, ten_a_second).await, [0, 0, 1, 1, 2]);
+        assert_eq!(check_at(harness, &limiter, 2, 2).await.retry_after(), Some(secs(58)));
     }
 }
 
-async fn the_tightest_window_speaks(bench: &mut Bench) {
-    let limiter = bench.begin(quota("4/s, 3/min, 2/hour, 1/day"));
-    assert_eq!(admitted(bench, &limiter, [0, 0]).await, [0]);
+async fn the_tightest_window_speaks(harness: &mut Harness) {
+    let limiter = harness.begin(quota("4/s, 3/min, 2/hour, 1/day"));
+    assert_eq!(admitted(harness, &limiter, [0, 0]).await, [0]);
 
-    let limiter = bench.begin(quota("3/10s, 5/60s, 9/hour"));
+    let limiter = harness.begin(quota("3/10s, 5/60s, 9/hour"));
     // The second, the cost, and the limit and length of the window that the decision describes.
     let calls = [
         (0, 2, (3, 10)),
@@ -159,69 +169,69 @@ async fn the_tightest_window_speaks(bench: &mut Bench) {
         (65, 4, (3, 10)), // can never fit in the first
     ];
     for (second, cost, (limit, length)) in calls {
-        let decision = check_at(bench, &limiter, second, cost).await;
+        let decision = check_at(harness, &limiter, second, cost).await;
         let described = (decision.limit(), decision.window(), decision.is_local());
         assert_eq!(described, (limit, secs(length), false), "cost {cost} at {second} s");
     }
 }
 
-async fn quota_changes(bench: &mut Bench) {
-    let limiter = bench.begin(quota("3/60s"));
-    admitted(bench, &limiter, [0, 10, 20]).await;
+async fn quota_changes(harness: &mut Harness) {
+    let limiter = harness.begin(quota("3/60s"));
+    admitted(harness, &limiter, [0, 10, 20]).await;
     limiter.set_quota(quota("1/60s"));
-    assert_eq!(check_at(bench, &limiter, 30, 1).await.retry_after(), Some(secs(50)));
+    assert_eq!(check_at(harness, &limiter, 30, 1).await.retry_after(), Some(secs(50)));
     limiter.set_quota(quota("5/60s"));
-    assert_eq!(admitted(bench, &limiter, [30; 5]).await, [30, 30]);
+    assert_eq!(admitted(harness, &limiter, [30; 5]).await, [30, 30]);
 
     limiter.set_quota(quota("0/60s"));
-    assert_eq!(check_at(bench, &limiter, 90, 1).await.retry_after(), None);
+    assert_eq!(check_at(harness, &limiter, 90, 1).await.retry_after(), None);
 
-    let limiter = bench.begin(quota("1/60s"));
-    assert_eq!(admitted(bench, &limiter, [1]).await, [1]);
+    let limiter = harness.begin(quota("1/60s"));
+    assert_eq!(admitted(harness, &limiter, [1]).await, [1]);
     limiter.set_quota(quota("1/60s @ 10s"));
-    assert_eq!(check_at(bench, &limiter, 20, 1).await.retry_after(), Some(secs(50)));
+    assert_eq!(check_at(harness, &limiter, 20, 1).await.retry_after(), Some(secs(50)));
 
-    let short = bench.begin(quota("1/10s"));
-    let long = bench.limiter(short.name(), quota("1/100s"));
-    assert_eq!(admitted(bench, &short, [0]).await, [0]);
-    assert!(!check_at(bench, &long, 5, 1).await.is_allowed());
-    assert_eq!(admitted(bench, &short, [50]).await, [50]);
-    bench.set(secs(99));
+    let short = harness.begin(quota("1/10s"));
+    let long = harness.limiter(short.name(), quota("1/100s"));
+    assert_eq!(admitted(harness, &short, [0]).await, [0]);
+    assert!(!check_at(harness, &long, 5, 1).await.is_allowed());
+    assert_eq!(admitted(harness, &short, [50]).await, [50]);
+    harness.set(secs(99));
     assert_eq!(used(&long).await, 2, "even a refused check keeps the history for its window");
 }
 
-async fn refunds(bench: &mut Bench) {
-    let limiter = bench.begin(quota("4/60s"));
-    let only = charge_at(bench, &limiter, 0, 1).await;
-    bench.set(secs(60));
+async fn refunds(harness: &mut Harness) {
+    let limiter = harness.begin(quota("4/60s"));
+    let only = charge_at(harness, &limiter, 0, 1).await;
+    harness.set(secs(60));
     only.refund().await.unwrap();
     assert_eq!(used(&limiter).await, 0);
 
-    let limiter = bench.begin(quota("4/60s"));
-    let first = charge_at(bench, &limiter, 0, 1).await;
-    let second = charge_at(bench, &limiter, 10, 2).await;
-    charge_at(bench, &limiter, 20, 1).await;
+    let limiter = harness.begin(quota("4/60s"));
+    let first = charge_at(harness, &limiter, 0, 1).await;
+    let second = charge_at(harness, &limiter, 10, 2).await;
+    charge_at(harness, &limiter, 20, 1).await;
     second.refund().await.unwrap();
-    let refusal = check_at(bench, &limiter, 30, 4).await;
+    let refusal = check_at(harness, &limiter, 30, 4).await;
     assert_eq!((refusal.remaining(), refusal.retry_after()), (2, Some(secs(50))));
 
-    bench.set(secs(60));
+    harness.set(secs(60));
     first.refund().await.unwrap();
     assert_eq!(used(&limiter).await, 1, "a refund after expiry removes nothing");
 
-    let before_reset = charge_at(bench, &limiter, 60, 1).await;
+    let before_reset = charge_at(harness, &limiter, 60, 1).await;
     limiter.reset(KEY).await.unwrap();
-    let after_reset = charge_at(bench, &limiter, 60, 1).await;
+    let after_reset = charge_at(harness, &limiter, 60, 1).await;
     before_reset.refund().await.unwrap();
     assert_eq!(used(&limiter).await, 1, "a refund after a reset removes nothing");
     after_reset.refund().await.unwrap();
     assert_eq!(used(&limiter).await, 0);
 }
 
-async fn logs_are_separate(bench: &mut Bench) {
+async fn logs_are_separate(harness: &mut Harness) {
     let one = quota("1/60s");
-    let a = bench.begin(one);
-    let a_b = bench.limiter(&format!("{}:b", a.name()), one);
+    let a = harness.begin(one);
+    let a_b = harness.limiter(&format!("{}:b", a.name()), one);
     let long = "x".repeat(100);
     let texts = ["c", "b:c", "", "\0", "7", "{x}", "}", &long, &long[1..]];
     let keys = texts.map(Key::from).into_iter().chain([7.into(), ("b", "c").into()]);
@@ -239,17 +249,17 @@ async fn logs_are_separate(bench: &mut Bench) {
     assert_eq!(a_b.usage("c").await.unwrap().remaining(), 0);
 }
 
-async fn counter_mode(bench: &mut Bench) {
-    let limiter = bench.begin(quota("3/60s @ 10s"));
-    let first = charge_at(bench, &limiter, 1, 1).await;
-    assert_eq!(admitted(bench, &limiter, [9, 11, 12]).await, [9, 11]);
-    assert_eq!(check_at(bench, &limiter, 20, 2).await.retry_after(), Some(secs(50)));
+async fn counter_mode(harness: &mut Harness) {
+    let limiter = harness.begin(quota("3/60s @ 10s"));
+    let first = charge_at(harness, &limiter, 1, 1).await;
+    assert_eq!(admitted(harness, &limiter, [9, 11, 12]).await, [9, 11]);
+    assert_eq!(check_at(harness, &limiter, 20, 2).await.retry_after(), Some(secs(50)));
     first.refund().await.unwrap();
-    assert_eq!(admitted(bench, &limiter, [20, 69, 70, 70]).await, [20, 70]);
+    assert_eq!(admitted(harness, &limiter, [20, 69, 70, 70]).await, [20, 70]);
 }
 
-async fn racing_checks(bench: &mut Bench) {
-    let limiter = bench.begin(quota("5/60s"));
+async fn racing_checks(harness: &mut Harness) {
+    let limiter = harness.begin(quota("5/60s"));
     let mut racers = tokio::task::JoinSet::new();
     for _ in 0..100 {
         let limiter = limiter.clone();
@@ -258,9 +268,9 @@ async fn racing_checks(bench: &mut Bench) {
     assert_eq!(racers.join_all().await.into_iter().filter(|&allowed| allowed).count(), 5);
 }
 
-async fn clock_steps_back(bench: &mut Bench) {
-    let limiter = bench.begin(quota("2/10s"));
-    assert_eq!(admitted(bench, &limiter, [100, 50, 50]).await, [100, 50]);
-    assert_eq!(check_at(bench, &limiter, 50, 2).await.retry_after(), Some(secs(60)));
-    assert!(check_at(bench, &limiter, 110, 2).await.is_allowed());
+async fn clock_steps_back(harness: &mut Harness) {
+    let limiter = harness.begin(quota("2/10s"));
+    assert_eq!(admitted(harness, &limiter, [100, 50, 50]).await, [100, 50]);
+    assert_eq!(check_at(harness, &limiter, 50, 2).await.retry_after(), Some(secs(60)));
+    assert!(check_at(harness, &limiter, 110, 2).await.is_allowed());
 }

@@ -3,11 +3,11 @@
 //! It is kept up while Redis answers. It decides alone when Redis does not, and has a say beside
 //! Redis for a key whose log Redis has lost.
 
-mod known;
+mod key_state;
 
 use std::time::Duration;
 
-use self::known::Known;
+use self::key_state::KeyState;
 use super::Check;
 use super::clock::Clock;
 use super::id::LocalId;
@@ -25,13 +25,13 @@ pub(super) const NOT_RECORDED: Stamp = Stamp { time: 0, generation: u64::MAX };
 type Micros = u64;
 
 pub(super) struct Fallback {
-    table: Table<Known>,
+    table: Table<KeyState>,
     clock: Clock,
 }
 
 /// Which log an answer from Redis was about, and when.
 #[derive(Clone, Copy)]
-pub(super) struct Sighting {
+pub(super) struct LogVersion {
     pub(super) time: Micros,
     /// Differs each time that a key's log starts afresh.
     pub(super) generation: u64,
@@ -54,19 +54,19 @@ impl From<&Check<'_>> for LocalCheck {
 }
 
 /// Redis's answer about one log.
-pub(super) struct Heard<'a> {
-    pub(super) sighting: Sighting,
+pub(super) struct RedisAnswer<'a> {
+    pub(super) version: LogVersion,
     pub(super) tallies: &'a [Tally],
     pub(super) ban_left: Duration,
 }
 
-pub(super) struct Verdict {
+pub(super) struct StampedDecision {
     pub(super) decision: Decision,
     /// Finds the admission here again.
     pub(super) stamp: Stamp,
 }
 
-impl Verdict {
+impl StampedDecision {
     pub(super) fn new(decision: Decision, stamp: Stamp) -> Self {
         Self { decision, stamp }
     }
@@ -77,29 +77,33 @@ impl Fallback {
         Self { table: Table::new(max_bytes), clock }
     }
 
-    fn visit<R>(&self, id: LocalId, visit: impl FnOnce(&mut Known, Nanos) -> R) -> R {
+    fn visit<R>(&self, id: LocalId, visit: impl FnOnce(&mut KeyState, Nanos) -> R) -> R {
         self.table.entry(id, self.clock.now()).visit(visit)
     }
 
     /// Whether this sighting is the first sign that Redis's log has gone early, with no reset.
-    pub(super) fn notices_loss(&self, id: LocalId, sighting: Sighting) -> bool {
+    pub(super) fn detects_lost_log(&self, id: LocalId, version: LogVersion) -> bool {
         let mut entry = self.table.entry(id, self.clock.now());
-        entry.known().is_some_and(|known| known.notices_loss(sighting))
+        entry.known().is_some_and(|known| known.detects_lost_log(version))
     }
 
     /// Has what this replica knows count beside Redis's answers, until what was lost has expired.
-    pub(super) fn cover_loss(&self, id: LocalId) {
-        self.visit(id, |known, _| known.cover_loss());
+    pub(super) fn mark_log_lost(&self, id: LocalId) {
+        self.visit(id, |known, _| known.mark_log_lost());
     }
 
     /// Fast path: [`Self::decide`] for one check of a known key, unless Redis may have lost its log.
-    pub(super) fn confirm_known(&self, check: &LocalCheck, heard: &Heard<'_>) -> Option<Verdict> {
+    pub(super) fn reconcile_known(
+        &self,
+        check: &LocalCheck,
+        from_redis: &RedisAnswer<'_>,
+    ) -> Option<StampedDecision> {
         let reading = self.clock.now();
-        let verdict = self.table.entry(check.id, reading).force_known(|known, now| {
-            let verdict =
-                (!known.notices_loss(heard.sighting)).then(|| known.confirm(check, heard, now))?;
+        let verdict = self.table.entry(check.id, reading).update_known_uncapped(|known, now| {
+            let verdict = (!known.detects_lost_log(from_redis.version))
+                .then(|| known.reconcile(check, from_redis, now))?;
             if verdict.decision.is_allowed() {
-                known.admitted(check, Some(heard.sighting.time), now);
+                known.admitted(check, Some(from_redis.version.time), now);
             }
             Some(verdict)
         });
@@ -107,26 +111,26 @@ impl Fallback {
         verdict?
     }
 
-    /// Decides a group, and records it if all of it is admitted. What was `heard` from Redis stands
+    /// Decides a group, and records it if all of it is admitted. What was `from_redis` from Redis stands
     /// unless a log is incomplete. If nothing was, this replica decides alone.
     pub(super) fn decide(
         &self,
         checks: &[LocalCheck],
-        heard: &[Heard<'_>],
+        from_redis: &[RedisAnswer<'_>],
         may_charge: bool,
-    ) -> Few<Verdict> {
+    ) -> Few<StampedDecision> {
         let keys = checks.iter().map(|check| (check.id, check.quota.windows()));
         self.table.update_all(keys, self.clock.now(), |logs, now| {
             let each = checks.iter().zip(&mut *logs).enumerate();
             let verdicts: Few<_> = each
-                .map(|(at, (check, log))| match heard.get(at) {
-                    Some(heard) => log.value.confirm(check, heard, now),
+                .map(|(at, (check, log))| match from_redis.get(at) {
+                    Some(from_redis) => log.value.reconcile(check, from_redis, now),
                     None => log.value.decide_alone(check, now),
                 })
                 .collect();
             if may_charge && verdicts.iter().all(|verdict| verdict.decision.is_allowed()) {
                 for (at, (check, log)) in checks.iter().zip(logs).enumerate() {
-                    log.value.admitted(check, heard.get(at).map(|it| it.sighting.time), now);
+                    log.value.admitted(check, from_redis.get(at).map(|it| it.version.time), now);
                 }
             }
             verdicts
@@ -134,33 +138,43 @@ impl Fallback {
     }
 
     /// What Redis has counted, raised to this replica's counts if Redis's log is incomplete.
-    pub(super) fn confirm_usage(&self, check: &LocalCheck, heard: &Heard<'_>) -> Usage {
-        let usage = |known: &mut Known, now| {
-            let is_complete = known.observe(heard, now);
+    pub(super) fn reconcile_usage(
+        &self,
+        check: &LocalCheck,
+        from_redis: &RedisAnswer<'_>,
+    ) -> Usage {
+        let usage = |known: &mut KeyState, now| {
+            let is_complete = known.observe(from_redis, now);
             let usage = Usage::from_tallies(
                 &check.quota,
-                known.joint_tallies(check, heard, is_complete, now),
+                known.combined_tallies(check, from_redis, is_complete, now),
             );
-            usage.with_ban(if is_complete { heard.ban_left } else { known.log.ban_left(now) })
+            usage.with_ban(if is_complete { from_redis.ban_left } else { known.log.ban_left(now) })
         };
-        self.table.force((check.id, check.quota.windows()), self.clock.now(), usage)
+        self.table.update_uncapped((check.id, check.quota.windows()), self.clock.now(), usage)
     }
 
     pub(super) fn record(&self, check: &LocalCheck) {
         let key = (check.id, check.quota.windows());
-        self.table.force(key, self.clock.now(), |known, now| known.record(check, now));
+        self.table.update_uncapped(key, self.clock.now(), |known, now| known.record(check, now));
     }
 
     /// Records units that were admitted since `first`, and that are refunded with its stamp.
     pub(super) fn record_since(&self, check: &LocalCheck, first: Stamp) {
-        self.table.force((check.id, check.quota.windows()), self.clock.now(), |known, now| {
-            known.record(check, now);
-            known.log.merged_since(first.time);
-        });
+        self.table.update_uncapped(
+            (check.id, check.quota.windows()),
+            self.clock.now(),
+            |known, now| {
+                known.record(check, now);
+                known.log.merged_since(first.time);
+            },
+        );
     }
 
     pub(super) fn ban(&self, id: LocalId, length: Duration) {
-        self.table.force((id, &[]), self.clock.now(), |known, now| known.log.ban_for(length, now));
+        self.table.update_uncapped((id, &[]), self.clock.now(), |known, now| {
+            known.log.ban_for(length, now)
+        });
     }
 
     pub(super) fn ban_left(&self, id: LocalId) -> Duration {
@@ -172,6 +186,6 @@ impl Fallback {
     }
 
     pub(super) fn reset(&self, id: LocalId) -> Result<(), Error> {
-        self.table.entry(id, self.clock.now()).reset(Known::reset)
+        self.table.entry(id, self.clock.now()).reset(KeyState::reset)
     }
 }

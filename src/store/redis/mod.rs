@@ -266,7 +266,7 @@ impl Store for RedisStore {
 
     fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
         // This replica's unspent units would count as used.
-        self.prefetch.as_ref().inspect(|prefetch| prefetch.empty(log.in_process()));
+        self.prefetch.as_ref().inspect(|prefetch| prefetch.release(log.in_process()));
         let (replica, key) = (self.replica.clone(), self.replica.key(log));
         let check = (&Check { log, quota, cost: 1 }).into();
         Reply::later(async move { replica.usage(&key, &check).await })
@@ -275,12 +275,13 @@ impl Store for RedisStore {
     fn reset(&self, log: LogId<'_>) -> Reply<()> {
         let (store, key, id) = (self.clone(), self.replica.key(log), log.in_process());
         let request = Request::reset(log.retention);
-        let outdate = move |store: &Self| _ = store.prefetch.as_ref().inspect(|it| it.outdate(id));
+        let invalidate =
+            move |store: &Self| _ = store.prefetch.as_ref().inspect(|it| it.invalidate(id));
         Reply::later(async move {
-            outdate(&store);
+            invalidate(&store);
             let result = store.replica.reset(&key, id, request).await;
             // A check that came meanwhile may have reached Redis first.
-            outdate(&store);
+            invalidate(&store);
             result
         })
     }
@@ -308,7 +309,7 @@ impl Extended for RedisStore {
     }
 
     fn record(&self, check: Check<'_>) -> Reply<()> {
-        if self.prefetch.as_ref().is_some_and(|prefetch| prefetch.covers(&check)) {
+        if self.prefetch.as_ref().is_some_and(|prefetch| prefetch.spend_excess(&check)) {
             return Reply::Ready(Ok(()));
         }
         self.replica.record(self.replica.key(check.log), &(&check).into())
@@ -317,7 +318,7 @@ impl Extended for RedisStore {
     fn ban(&self, log: LogId<'_>, length: Duration) -> Reply<()> {
         // The ban is queued first, so that no check which leaves from now on can pass it.
         let reply = self.replica.ban(self.replica.key(log), log.in_process(), length);
-        self.prefetch.as_ref().inspect(|prefetch| prefetch.outdate(log.in_process()));
+        self.prefetch.as_ref().inspect(|prefetch| prefetch.invalidate(log.in_process()));
         reply
     }
 }

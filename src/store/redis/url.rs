@@ -22,7 +22,7 @@ pub(super) enum Address {
 impl Address {
     /// Another node of the same cluster, which leaves the host out, or gives `?`, when it does not
     /// know the name that clients reach it by.
-    pub(super) fn neighbor(&self, host: &str, port: u16) -> Self {
+    pub(super) fn cluster_peer(&self, host: &str, port: u16) -> Self {
         match self {
             Self::Tcp(own, _) if matches!(host, "" | "?") => Self::Tcp(own.clone(), port),
             _ => Self::Tcp(host.to_owned(), port),

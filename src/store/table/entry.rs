@@ -5,9 +5,9 @@ use std::hash::BuildHasher;
 use spin::mutex::SpinMutexGuard;
 
 use super::shard::Shard;
-use super::victims::Label;
+use super::victims::EvictionTag;
 use super::{Expiring, Table};
-use crate::log::{Estimate, NoRoom};
+use crate::log::{EvictedBound, NoRoom};
 use crate::quota::{Nanos, Window};
 use crate::store::id::LocalId;
 use crate::{Error, Quota};
@@ -46,14 +46,14 @@ impl<V: Expiring> Table<V> {
     }
 
     /// What the shared counters hold for this key.
-    fn estimate(&self, shard: &Shard<V>, id: LocalId) -> Option<Estimate> {
-        shard.estimate(id.limiter, self.hasher.hash_one(id.bits))
+    fn evicted_bound(&self, shard: &Shard<V>, id: LocalId) -> Option<EvictedBound> {
+        shard.evicted_bound(id.limiter, self.hasher.hash_one(id.bits))
     }
 
     fn first_value(&self, shard: &Shard<V>, id: LocalId) -> V {
         let mut value = V::default();
-        if let Some(estimate) = self.estimate(shard, id) {
-            value.inherit(estimate);
+        if let Some(evicted_bound) = self.evicted_bound(shard, id) {
+            value.inherit(evicted_bound);
         }
         value
     }
@@ -66,10 +66,10 @@ impl<V: Expiring> Table<V> {
         windows: &[Window],
     ) -> V {
         if shard.growth() > 0 {
-            self.account(shard, |shard| shard.sweep(SWEEP_PAUSE_PER_KEY, &self.hasher));
+            self.track_size(shard, |shard| shard.sweep(SWEEP_PAUSE_PER_KEY, &self.hasher));
         }
         if shard.overflow_bytes() > 0 {
-            self.account(shard, |shard| shard.watch(id.limiter, windows));
+            self.track_size(shard, |shard| shard.track_windows(id.limiter, windows));
         }
         self.first_value(shard, id)
     }
@@ -83,15 +83,15 @@ impl<V: Expiring> Table<V> {
     ) {
         let limit_log2 =
             windows.last().and_then(|longest| longest.limit.checked_ilog2()).unwrap_or(0) as u8;
-        let key = (id.bits, Label { limiter: id.limiter, limit_log2 });
-        self.account(shard, |shard| shard.insert(key, value, expiry, &self.hasher));
+        let key = (id.bits, EvictionTag { limiter: id.limiter, limit_log2 });
+        self.track_size(shard, |shard| shard.insert(key, value, expiry, &self.hasher));
     }
 
     /// Accounts for a value whose own allocations have changed.
     #[inline]
     pub(super) fn resized(&self, shard: &mut Shard<V>, before: usize, after: usize) {
         if after != before {
-            self.account(shard, |shard| shard.value_bytes = shard.value_bytes + after - before);
+            self.track_size(shard, |shard| shard.value_bytes = shard.value_bytes + after - before);
         }
     }
 }
@@ -116,7 +116,7 @@ impl<V: Expiring> Entry<'_, V> {
     /// Runs `change` on a known key's value. It may allocate freely, so [`Table::keep_to_the_cap`]
     /// must follow once no lock is held.
     #[inline]
-    pub(in crate::store) fn force_known<R>(
+    pub(in crate::store) fn update_known_uncapped<R>(
         &mut self,
         change: impl FnOnce(&mut V, Nanos) -> R,
     ) -> Option<R> {
@@ -171,15 +171,15 @@ impl<V: Expiring> Entry<'_, V> {
     /// Empties the key's value with `reset`, which is told what the shared counters hold for it.
     pub(in crate::store) fn reset(
         self,
-        reset: impl Fn(&mut V, Option<&Estimate>, Nanos),
+        reset: impl Fn(&mut V, Option<&EvictedBound>, Nanos),
     ) -> Result<(), Error> {
-        let estimate = self.table.estimate(&self.shard, self.id);
-        if estimate.is_none() {
+        let evicted_bound = self.table.evicted_bound(&self.shard, self.id);
+        if evicted_bound.is_none() {
             self.visit(|value, now| reset(value, None, now));
             return Ok(());
         }
         self.update_under(&[], |value, now| {
-            reset(value, estimate.as_ref(), now);
+            reset(value, evicted_bound.as_ref(), now);
             Ok(())
         })
     }

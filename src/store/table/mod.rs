@@ -7,8 +7,8 @@ mod entry;
 mod group;
 mod overflow;
 mod period;
-mod recent;
 mod shard;
+mod short_window;
 mod sketch;
 mod value;
 mod victims;
@@ -132,7 +132,7 @@ impl<V: Expiring> Table<V> {
         for _ in first..end {
             let mut shard = self.lock(self.next_to_sweep.fetch_add(1, Relaxed));
             shard.advance_to(now);
-            self.account(&mut shard, |shard| shard.sweep(0, &self.hasher));
+            self.track_size(&mut shard, |shard| shard.sweep(0, &self.hasher));
         }
     }
 
@@ -163,7 +163,7 @@ impl<V: Expiring> Table<V> {
         let mut shard = Some(self.lock(index)).filter(|shard| shard.len() > 0)?;
         shard.advance_to(now);
         let max_overflow_bytes = self.max_bytes / OVERFLOW_SHARE / self.shards.len();
-        self.account(&mut shard, |shard| {
+        self.track_size(&mut shard, |shard| {
             // Expired keys go first, and live ones only if that frees next to nothing.
             let before = shard.bytes();
             shard.sweep(0, &self.hasher);
@@ -185,7 +185,7 @@ impl<V: Expiring> Table<V> {
         }
     }
 
-    fn account<R>(&self, shard: &mut Shard<V>, change: impl FnOnce(&mut Shard<V>) -> R) -> R {
+    fn track_size<R>(&self, shard: &mut Shard<V>, change: impl FnOnce(&mut Shard<V>) -> R) -> R {
         let (keys, bytes, overflow_bytes) = (shard.len(), shard.bytes(), shard.overflow_bytes());
         let result = change(shard);
         if shard.len() != keys {
@@ -208,7 +208,7 @@ impl<V: Expiring> Table<V> {
 impl<V: Expiring> Drop for Table<V> {
     fn drop(&mut self) {
         for index in 0..self.shards.len() {
-            self.account(&mut self.lock(index), |shard| *shard = Shard::new(0));
+            self.track_size(&mut self.lock(index), |shard| *shard = Shard::new(0));
         }
     }
 }

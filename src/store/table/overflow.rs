@@ -4,7 +4,7 @@
 
 use super::bans::Bans;
 use super::period::Period;
-use crate::log::{Estimate, Summary};
+use crate::log::{EvictedBound, Summary};
 use crate::quota::{Nanos, Window};
 use crate::store::id::LimiterTag;
 
@@ -37,19 +37,24 @@ impl Overflow {
 
     /// The most that evictions can have taken from this key, if that is anything.
     #[inline]
-    pub(super) fn estimate(&self, limiter: LimiterTag, hash: u64, now: Nanos) -> Option<Estimate> {
+    pub(super) fn evicted_bound(
+        &self,
+        limiter: LimiterTag,
+        hash: u64,
+        now: Nanos,
+    ) -> Option<EvictedBound> {
         let mut parts = Vec::new();
         for (_, period) in self.periods.iter().filter(|(owner, _)| covers(*owner, limiter)) {
-            period.estimate(hash, now, &mut parts);
+            period.evicted_bound(hash, now, &mut parts);
         }
         let bans = self.bans.iter().find(|(owner, _)| *owner == limiter);
-        Estimate::new(parts, bans.map(|(_, bans)| bans.end(hash)).filter(|&end| end > now))
+        EvictedBound::new(parts, bans.map(|(_, bans)| bans.end(hash)).filter(|&end| end > now))
     }
 
     /// Takes note of the windows that this limiter's new keys are checked under.
-    pub(super) fn watch(&mut self, limiter: LimiterTag, windows: &[Window], now: Nanos) {
+    pub(super) fn track_windows(&mut self, limiter: LimiterTag, windows: &[Window], now: Nanos) {
         for (_, period) in self.periods.iter_mut().filter(|(owner, _)| covers(*owner, limiter)) {
-            windows.iter().for_each(|window| period.watch(window, now));
+            windows.iter().for_each(|window| period.track_windows(window, now));
         }
     }
 
@@ -73,14 +78,14 @@ impl Overflow {
     }
 
     fn open(&mut self, owner: Owner, now: Nanos, max_bytes: usize) -> usize {
-        let share = self.share_out(max_bytes, self.periods.len() + 1);
+        let share = self.divide_memory(max_bytes, self.periods.len() + 1);
         self.periods.reserve_exact(1);
         self.periods.push((owner, Period::new(now, share)));
         self.periods.len() - 1
     }
 
     /// Shrinks each period to its share, if there are to be this many, and returns that.
-    fn share_out(&mut self, max_bytes: usize, periods: usize) -> usize {
+    fn divide_memory(&mut self, max_bytes: usize, periods: usize) -> usize {
         let share = max_bytes.saturating_sub(self.bans_bytes()) / periods.max(1);
         let share = share.saturating_sub(size_of::<(Owner, Period)>());
         self.periods.iter_mut().for_each(|(_, period)| period.shrink_to(share));
@@ -100,7 +105,7 @@ impl Overflow {
             let bytes = (max_bytes / 3 * 2).saturating_sub(self.bans_bytes()) / 2;
             self.bans.reserve_exact(1);
             self.bans.push((limiter, Bans::new(bytes)));
-            self.share_out(max_bytes, self.periods.len());
+            self.divide_memory(max_bytes, self.periods.len());
             self.bans.len() - 1
         });
         self.bans[at].1.add(hash, end, now);

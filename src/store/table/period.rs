@@ -1,13 +1,13 @@
 //! The evictions of one stretch of time.
 
-use super::recent::Recent;
+use super::short_window::ShortWindow;
 use super::sketch::Sketch;
 use crate::log::Summary;
 use crate::quota::{Nanos, Window};
 
 /// A window that is not this many times shorter than the period gains nothing by its own counters.
 const MIN_SPAN_RATIO: u64 = 16;
-const MAX_RECENTS: usize = 3;
+const MAX_SHORT_WINDOWS: usize = 3;
 
 /// A sketch cannot forget single admissions. It takes evictions for one retention, and is dropped
 /// whole when the last of them has expired.
@@ -17,7 +17,7 @@ pub(super) struct Period {
     whole: Summary,
     sketch: Sketch,
     /// For the short windows that new keys have asked about, the shortest first.
-    recents: Vec<Recent>,
+    short_windows: Vec<ShortWindow>,
 }
 
 impl Period {
@@ -26,13 +26,16 @@ impl Period {
             opened: now,
             whole: Summary::default(),
             sketch: Sketch::new(bytes),
-            recents: Vec::new(),
+            short_windows: Vec::new(),
         }
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        let recents = self.recents.iter().map(|recent| size_of::<Recent>() + recent.heap_bytes());
-        self.sketch.heap_bytes() + recents.sum::<usize>()
+        let short_windows = self
+            .short_windows
+            .iter()
+            .map(|short_window| size_of::<ShortWindow>() + short_window.heap_bytes());
+        self.sketch.heap_bytes() + short_windows.sum::<usize>()
     }
 
     pub(super) fn is_open(&self, now: Nanos) -> bool {
@@ -46,52 +49,56 @@ impl Period {
     pub(super) fn add(&mut self, hash: u64, summary: Summary, now: Nanos) {
         self.whole = self.whole.plus(summary);
         self.sketch.add(hash, summary.units);
-        self.recents
+        self.short_windows
             .iter_mut()
-            .for_each(|recent| recent.add(hash, summary.units, summary.latest, now));
+            .for_each(|short_window| short_window.add(hash, summary.units, summary.latest, now));
     }
 
     /// Adds a key's count to `parts`, with each unit dated as early as can be proved.
-    pub(super) fn estimate(&self, hash: u64, now: Nanos, parts: &mut Vec<Summary>) {
+    pub(super) fn evicted_bound(&self, hash: u64, now: Nanos, parts: &mut Vec<Summary>) {
         let total = self.sketch.count(hash);
         if total == 0 || self.expiry() <= now {
             return;
         }
         let (mut dated, mut latest) = (0, self.whole.latest);
-        for recent in &self.recents {
-            let Some(count) = recent.count(hash, now) else { continue };
+        for short_window in &self.short_windows {
+            let Some(count) = short_window.count(hash, now) else { continue };
             let younger = count.clamp(dated, total);
             parts.push(Summary { units: younger - dated, latest, ..self.whole });
-            (dated, latest) = (younger, latest.min(now - recent.span));
+            (dated, latest) = (younger, latest.min(now - short_window.span));
         }
         parts.push(Summary { units: total - dated, latest, ..self.whole });
     }
 
     /// Starts counting apart for `window`, with a quarter of the sketch's memory, if it is short.
-    pub(super) fn watch(&mut self, window: &Window, now: Nanos) {
+    pub(super) fn track_windows(&mut self, window: &Window, now: Nanos) {
         let span = window.length + window.slot;
-        let (Err(at), true) =
-            (self.recents.binary_search_by_key(&span, |recent| recent.span), self.is_open(now))
-        else {
+        let (Err(at), true) = (
+            self.short_windows.binary_search_by_key(&span, |short_window| short_window.span),
+            self.is_open(now),
+        ) else {
             return;
         };
         let quarter = self.sketch.heap_bytes() / 4;
         let is_worth_it = span.saturating_mul(MIN_SPAN_RATIO) <= self.whole.retention
-            && quarter > 2 * size_of::<Recent>();
-        if is_worth_it && self.recents.len() < MAX_RECENTS {
+            && quarter > 2 * size_of::<ShortWindow>();
+        if is_worth_it && self.short_windows.len() < MAX_SHORT_WINDOWS {
             self.sketch.shrink_to(3 * quarter);
-            self.recents.reserve_exact(1);
-            self.recents.insert(at, Recent::new(span, now, quarter - size_of::<Recent>()));
+            self.short_windows.reserve_exact(1);
+            self.short_windows
+                .insert(at, ShortWindow::new(span, now, quarter - size_of::<ShortWindow>()));
         }
     }
 
     pub(super) fn shrink_to(&mut self, bytes: usize) {
-        if bytes < 4 * self.recents.len() * size_of::<Recent>() {
-            self.recents = Vec::new();
+        if bytes < 4 * self.short_windows.len() * size_of::<ShortWindow>() {
+            self.short_windows = Vec::new();
         }
-        let fixed = self.recents.len() * size_of::<Recent>();
+        let fixed = self.short_windows.len() * size_of::<ShortWindow>();
         let scale = (bytes - fixed) as f64 / (self.heap_bytes() - fixed) as f64;
-        for sketch in self.recents.iter_mut().flat_map(Recent::sketches).chain([&mut self.sketch]) {
+        for sketch in
+            self.short_windows.iter_mut().flat_map(ShortWindow::sketches).chain([&mut self.sketch])
+        {
             sketch.shrink_to((sketch.heap_bytes() as f64 * scale) as usize);
         }
     }

@@ -6,8 +6,8 @@ use foldhash::quality::RandomState;
 
 use super::overflow::Overflow;
 use super::value::Expiring;
-use super::victims::{self, Candidate, Label};
-use crate::log::Estimate;
+use super::victims::{self, Candidate, EvictionTag};
+use crate::log::EvictedBound;
 use crate::quota::{Nanos, Window};
 use crate::store::id::LimiterTag;
 
@@ -26,7 +26,7 @@ pub(super) struct Shard<V> {
     /// The sum of the values' own allocations.
     pub(super) value_bytes: usize,
     /// One for each slot. Only evictions read them, so they stay out of the slots' cache lines.
-    labels: Box<[Label]>,
+    tags: Box<[EvictionTag]>,
     overflow: Overflow,
     /// Below this many slots, two thirds stay empty. A probe then rarely needs a second step.
     sparse_slots: usize,
@@ -44,7 +44,7 @@ struct Slot<V> {
 const EMPTY: u128 = 0;
 
 impl<V: Expiring> Shard<V> {
-    const SLOT_BYTES: usize = size_of::<Slot<V>>() + size_of::<Label>();
+    const SLOT_BYTES: usize = size_of::<Slot<V>>() + size_of::<EvictionTag>();
 
     /// Up to `spare_bytes` go to making a small table quick.
     pub(super) fn new(spare_bytes: usize) -> Self {
@@ -56,7 +56,7 @@ impl<V: Expiring> Shard<V> {
             next_expiry: Nanos::MAX,
             last_sweep: 0,
             value_bytes: 0,
-            labels: Box::default(),
+            tags: Box::default(),
             overflow: Overflow::default(),
         }
     }
@@ -75,12 +75,12 @@ impl<V: Expiring> Shard<V> {
     }
 
     #[inline]
-    pub(super) fn estimate(&self, limiter: LimiterTag, hash: u64) -> Option<Estimate> {
-        self.overflow.estimate(limiter, hash, self.latest)
+    pub(super) fn evicted_bound(&self, limiter: LimiterTag, hash: u64) -> Option<EvictedBound> {
+        self.overflow.evicted_bound(limiter, hash, self.latest)
     }
 
-    pub(super) fn watch(&mut self, limiter: LimiterTag, windows: &[Window]) {
-        self.overflow.watch(limiter, windows, self.latest);
+    pub(super) fn track_windows(&mut self, limiter: LimiterTag, windows: &[Window]) {
+        self.overflow.track_windows(limiter, windows, self.latest);
     }
 
     /// The time to judge at. Clocks are read before the lock is taken, so a reading can be older
@@ -136,7 +136,7 @@ impl<V: Expiring> Shard<V> {
 
     pub(super) fn insert(
         &mut self,
-        (id, label): (u128, Label),
+        (id, tag): (u128, EvictionTag),
         value: V,
         expiry: Nanos,
         hasher: &RandomState,
@@ -147,20 +147,20 @@ impl<V: Expiring> Shard<V> {
         self.expect_expiry(expiry);
         self.value_bytes += value.heap_bytes();
         self.len += 1;
-        self.place(Slot { id, value }, label, hasher);
+        self.place(Slot { id, value }, tag, hasher);
     }
 
-    fn place(&mut self, slot: Slot<V>, label: Label, hasher: &RandomState) {
+    fn place(&mut self, slot: Slot<V>, tag: EvictionTag, hasher: &RandomState) {
         let (Ok(at) | Err(at)) = self.probe(hasher.hash_one(slot.id), slot.id);
-        (self.slots[at], self.labels[at]) = (slot, label);
+        (self.slots[at], self.tags[at]) = (slot, tag);
     }
 
     fn rebuild(&mut self, size: usize, hasher: &RandomState) {
         let empty = std::iter::repeat_with(Slot::default).take(size).collect();
-        let labels = std::mem::replace(&mut self.labels, vec![Label::default(); size].into());
-        for (slot, label) in std::mem::replace(&mut self.slots, empty).into_iter().zip(labels) {
+        let tags = std::mem::replace(&mut self.tags, vec![EvictionTag::default(); size].into());
+        for (slot, tag) in std::mem::replace(&mut self.slots, empty).into_iter().zip(tags) {
             if slot.id != EMPTY {
-                self.place(slot, label, hasher);
+                self.place(slot, tag, hasher);
             }
         }
     }
@@ -197,13 +197,13 @@ impl<V: Expiring> Shard<V> {
     pub(super) fn evict(&mut self, max_overflow_bytes: usize, hasher: &RandomState) -> usize {
         let held = self.slots.iter().enumerate().filter(|(_, slot)| slot.id != EMPTY);
         let candidates = held.filter_map(|(at, slot)| {
-            Some(Candidate { at, label: self.labels[at], weight: slot.value.weight(self.latest)? })
+            Some(Candidate { at, tag: self.tags[at], weight: slot.value.weight(self.latest)? })
         });
         let victims = victims::choose(candidates.collect());
-        for &Candidate { at, label, .. } in &victims {
+        for &Candidate { at, tag, .. } in &victims {
             let Slot { id, value } = std::mem::take(&mut self.slots[at]);
             self.value_bytes -= value.heap_bytes();
-            let (key, summary) = ((label.limiter, hasher.hash_one(id)), value.summary());
+            let (key, summary) = ((tag.limiter, hasher.hash_one(id)), value.summary());
             if value.banned_until() > self.latest {
                 self.overflow.add_ban(key, value.banned_until(), self.latest, max_overflow_bytes);
                 self.expect_expiry(value.banned_until());

@@ -1,4 +1,4 @@
-use crate::log::{Estimate, Log, Summary, Weight};
+use crate::log::{EvictedBound, Log, Summary, Weight};
 use crate::quota::Nanos;
 
 /// What a table holds for each key: a log, and perhaps more. The default is an empty one.
@@ -17,7 +17,7 @@ pub(in crate::store) trait Expiring: Default {
     fn banned_until(&self) -> Nanos;
 
     /// Starts an empty value from what evicted ones may have held.
-    fn inherit(&mut self, estimate: Estimate);
+    fn inherit(&mut self, evicted_bound: EvictedBound);
 }
 
 impl Expiring for Log {
@@ -42,7 +42,7 @@ impl Expiring for Log {
         self.summary()
     }
 
-    fn inherit(&mut self, estimate: Estimate) {
-        self.inherit(estimate);
+    fn inherit(&mut self, evicted_bound: EvictedBound) {
+        self.inherit(evicted_bound);
     }
 }

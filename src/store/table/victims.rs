@@ -10,7 +10,7 @@ const MAX_HEADROOM: f64 = 64.0;
 
 /// What evictions need to know of a key beside its log.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Label {
+pub(super) struct EvictionTag {
     pub(super) limiter: LimiterTag,
     /// The base-2 logarithm of the limit that the key was first checked under.
     pub(super) limit_log2: u8,
@@ -19,7 +19,7 @@ pub(super) struct Label {
 pub(super) struct Candidate {
     /// The key's place in its shard.
     pub(super) at: usize,
-    pub(super) label: Label,
+    pub(super) tag: EvictionTag,
     pub(super) weight: Weight,
 }
 
@@ -28,7 +28,7 @@ pub(super) struct Candidate {
 pub(super) fn choose(mut candidates: Vec<Candidate>) -> Vec<Candidate> {
     // Units of different limiters do not compare: 900 tokens may be less than 5 logins.
     let flooded = most_flooded(&candidates);
-    candidates.retain(|candidate| Some(candidate.label.limiter) == flooded);
+    candidates.retain(|candidate| Some(candidate.tag.limiter) == flooded);
     if candidates.is_empty() {
         return candidates;
     }
@@ -50,9 +50,9 @@ pub(super) fn choose(mut candidates: Vec<Candidate>) -> Vec<Candidate> {
 /// nearer it is to its limit.
 fn most_flooded(candidates: &[Candidate]) -> Option<LimiterTag> {
     let mut scores = HashMap::<LimiterTag, f64>::default();
-    for Candidate { label, weight, .. } in candidates {
-        let headroom = (1_u64 << label.limit_log2) as f64 / weight.units.max(1) as f64;
-        *scores.entry(label.limiter).or_default() +=
+    for Candidate { tag, weight, .. } in candidates {
+        let headroom = (1_u64 << tag.limit_log2) as f64 / weight.units.max(1) as f64;
+        *scores.entry(tag.limiter).or_default() +=
             headroom.min(MAX_HEADROOM) / weight.entries.max(1) as f64;
     }
     scores.into_iter().max_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(limiter, _)| limiter)

@@ -7,7 +7,7 @@ use redis::{Pipeline, RedisError, RedisResult, ServerError, Value};
 use super::connection::Connection;
 use super::failure::{self, unavailable};
 use super::job::{Job, Routing};
-use super::order::sharers_together;
+use super::order::order_for_shared_steps;
 use crate::store::redis::script::{self, Answers, Call, Form, Request};
 use crate::store::redis::settings::Settings;
 use crate::store::redis::url::Address;
@@ -59,7 +59,7 @@ pub(super) struct Batch {
 
 impl Batch {
     pub(super) fn new(jobs: Vec<Job>, grouping: Grouping) -> Self {
-        let jobs = sharers_together(jobs);
+        let jobs = order_for_shared_steps(jobs);
         if matches!(grouping, Grouping::All) {
             return Self { runs: vec![jobs] };
         }
@@ -115,13 +115,13 @@ impl Batch {
         self,
         replies: Replies,
         address: &Address,
-        mut settle: impl FnMut(Job, Outcome),
+        mut deliver: impl FnMut(Job, Outcome),
     ) {
         let mut replies = match replies {
             Ok(replies) => replies.into_iter(),
             Err(error) => {
                 let lost = Outcome::Lost(failure::of_connection(address, &error));
-                return self.runs.into_iter().flatten().for_each(|job| settle(job, lost.clone()));
+                return self.runs.into_iter().flatten().for_each(|job| deliver(job, lost.clone()));
             }
         };
         for run in self.runs {
@@ -129,11 +129,11 @@ impl Batch {
             let reply = reply.unwrap_or(Value::Nil);
             if let Some(answers) = script::read_reply(&reply, &calls(&run)) {
                 for (job, answer) in run.into_iter().zip(answers) {
-                    settle(job, outcome_for_key(address, answer));
+                    deliver(job, outcome_for_key(address, answer));
                 }
             } else {
                 let outcome = outcome_for_run(address, reply);
-                run.into_iter().for_each(|job| settle(job, outcome.clone()));
+                run.into_iter().for_each(|job| deliver(job, outcome.clone()));
             }
         }
     }
@@ -176,11 +176,11 @@ fn outcome_for_key(address: &Address, answer: Result<Answers, ServerError>) -> O
 }
 
 fn outcome_for_run(address: &Address, value: Value) -> Outcome {
-    let Value::ServerError(error) = value else { return foreign(address) };
+    let Value::ServerError(error) = value else { return unexpected_reply(address) };
     let elsewhere = || {
         let error = RedisError::from(error.clone());
         let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
-        Some(address.neighbor(host, port.parse().ok()?))
+        Some(address.cluster_peer(host, port.parse().ok()?))
     };
     match error.code() {
         "NOSCRIPT" => Outcome::UnknownScript,
@@ -195,6 +195,6 @@ fn outcome_for_run(address: &Address, value: Value) -> Outcome {
     }
 }
 
-fn foreign(address: &Address) -> Outcome {
+fn unexpected_reply(address: &Address) -> Outcome {
     Outcome::Lost(unavailable(address, "its reply is not the script's"))
 }

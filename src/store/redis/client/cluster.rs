@@ -35,7 +35,7 @@ impl Shard {
         let address = |node: &Value| {
             let [host, port, ..] = node.as_sequence()? else { return None };
             let host = Option::<String>::from_redis_value_ref(host).ok()?.unwrap_or_default();
-            Some(asked.neighbor(&host, u16::from_redis_value_ref(port).ok()?))
+            Some(asked.cluster_peer(&host, u16::from_redis_value_ref(port).ok()?))
         };
         Some(Self {
             slots: number(first)?..=number(last)?,

@@ -18,9 +18,9 @@ use tokio::task::JoinSet;
 
 use super::depth::MAX_BATCHES;
 use super::failure::{self, NEEDS_VERSION, SILENT, set_up, unavailable};
-use super::roaming::Peephole;
+use super::movable_socket::Peeker;
 use super::socket::{self, Socket};
-use super::waiting::within;
+use super::ticks::timeout_in_ticks;
 use crate::store::redis::Credentials;
 use crate::store::redis::script::EvictionPolicy;
 use crate::store::redis::settings::Settings;
@@ -39,7 +39,7 @@ pub(super) struct Connection {
     timeout: Duration,
     /// Reads and writes while it is polled, and ends when the server hangs up.
     driver: MaybeDone<BoxFuture<'static, ()>>,
-    peephole: Peephole,
+    peeker: Peeker,
 }
 
 /// What the server says that it is.
@@ -118,7 +118,7 @@ impl Connection {
         login: Option<Credentials>,
         mut questions: Vec<Cmd>,
     ) -> Result<(Self, Vec<Value>), Error> {
-        let Socket { stream, peephole, hang_up } = socket;
+        let Socket { stream, peeker, handshake_info } = socket;
         // With these settings redis-rs sends nothing of its own.
         let info = RedisConnectionInfo::default().set_skip_set_lib_name();
         let config = AsyncConnectionConfig::new()
@@ -134,7 +134,7 @@ impl Connection {
             eviction: EvictionPolicy::default(),
             timeout,
             driver: maybe_done(Box::pin(driver)),
-            peephole,
+            peeker,
         };
 
         if let Some(Credentials { user, password }) = &login {
@@ -156,14 +156,15 @@ impl Connection {
             return Err(error);
         }
         let replies = replies.into_iter().skip(login.is_some().into()).collect::<Result<_, _>>();
-        Ok((connection, replies.map_err(|error| hang_up.explain(address, &error))?))
+        Ok((connection, replies.map_err(|error| handshake_info.explain(address, &error))?))
     }
 
     /// The server's replies, each of which may be an error of its own.
     pub(super) async fn ask_all(&mut self, questions: &[Cmd]) -> Vec<Result<Value, Error>> {
         let (redis, address, timeout) = (self.redis.clone(), self.address.clone(), self.timeout);
         let ask = async |question: &Cmd| {
-            let reply = within(timeout, redis.clone().send_packed_command(question)).await;
+            let reply =
+                timeout_in_ticks(timeout, redis.clone().send_packed_command(question)).await;
             let reply = reply.ok_or_else(|| unavailable(&address, SILENT))?;
             reply.map_err(|error| failure::of_connection(&address, &error))
         };
@@ -187,7 +188,7 @@ impl Connection {
 
     /// Only for a connection with nothing in flight, on which a server has no other reason to speak.
     pub(super) fn has_hung_up(&self) -> bool {
-        self.peephole.has_news()
+        self.peeker.is_readable()
     }
 }
 
@@ -236,7 +237,7 @@ async fn credentials(settings: &Settings) -> Result<Option<Credentials>, Error> 
     let Some(fetch) = settings.credentials.clone() else { return Ok(from_url) };
     // As a task, so that a panic in the user's function is one failed connection.
     let mut task = JoinSet::from_iter([async move { fetch().await }]);
-    let cause = match within(CREDENTIALS_TIMEOUT, task.join_next()).await.flatten() {
+    let cause = match timeout_in_ticks(CREDENTIALS_TIMEOUT, task.join_next()).await.flatten() {
         Some(Ok(Ok(Credentials { user, password }))) => {
             return Ok(Some(Credentials {
                 user: user.or(from_url.and_then(|login| login.user)),

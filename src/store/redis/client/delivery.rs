@@ -24,7 +24,7 @@ pub(super) struct Delivery<'a> {
 }
 
 impl Delivery<'_> {
-    pub(super) fn settle(&mut self, mut job: Job, outcome: Outcome) {
+    pub(super) fn deliver(&mut self, mut job: Job, outcome: Outcome) {
         job.tries += 1;
         match outcome {
             Outcome::Answered(answers) => {
@@ -32,7 +32,7 @@ impl Delivery<'_> {
                 if job.call.is_refused_by(&answers) {
                     self.server.share_refusal(&job.call, &answers, self.sent_at_arrival);
                 }
-                job.answer(answers).into_iter().for_each(|it| self.router.submit_unheard(it));
+                job.answer(answers).into_iter().for_each(|it| self.router.submit_detached(it));
             }
             Outcome::KeyFailed(error) => {
                 self.router.health.report(&error);
@@ -87,7 +87,7 @@ impl Delivery<'_> {
     fn retry_or_fail(&mut self, mut job: Job, error: &Error, may_repeat: bool) {
         self.failed_key.get_or_insert_with(|| job.call.key().to_owned());
         let has_failed_before = std::mem::replace(&mut job.has_failed, true);
-        if may_repeat && (job.is_owed() || !has_failed_before) {
+        if may_repeat && (job.is_correction() || !has_failed_before) {
             self.send_again(job, self.server);
         } else {
             self.router.health.report(error);

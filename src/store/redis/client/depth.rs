@@ -13,7 +13,7 @@ const TIME_PER_BATCH: Duration = Duration::from_micros(200);
 /// A connection that stays full for this long is emptied once, to measure its round trip again.
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
 
-pub(super) struct Depth {
+pub(super) struct PipelineDepth {
     round_trip: Duration,
     /// The last round trip of a batch with none ahead of it.
     last_unloaded: Duration,
@@ -21,7 +21,7 @@ pub(super) struct Depth {
     is_draining: bool,
 }
 
-impl Depth {
+impl PipelineDepth {
     pub(super) fn new() -> Self {
         Self {
             round_trip: Duration::ZERO,

@@ -14,7 +14,7 @@ pub(super) const NEEDS_CLOCK: &str =
     "where `TIME` cannot be allowed, give the store a `.clock(..)`";
 
 /// The server cannot run commands at present.
-const PASSING: [&str; 8] =
+const TRANSIENT: [&str; 8] =
     ["LOADING", "BUSY", "OOM", "READONLY", "CLUSTERDOWN", "MASTERDOWN", "MISCONF", "NOREPLICAS"];
 const FORBIDDEN: [&str; 8] = [
     "noperm",
@@ -40,14 +40,14 @@ pub(super) fn set_up(server: impl Display, cause: impl Display) -> Error {
 }
 
 /// The server's words, without the arguments that it quotes: one of them may be a password.
-fn words(error: &ServerError) -> String {
+fn error_text(error: &ServerError) -> String {
     let details = error.details().unwrap_or("");
     let details = details.split(", with args").next().unwrap_or(details);
     format!("{} {details}", error.code()).replace(char::is_control, " ")
 }
 
 fn mentions(error: &ServerError, signs: &[&str]) -> bool {
-    let text = words(error).to_lowercase();
+    let text = error_text(error).to_lowercase();
     signs.iter().any(|sign| text.contains(sign))
 }
 
@@ -62,7 +62,7 @@ fn remedy(error: &ServerError) -> Option<&'static str> {
         "DENIED" => Some("let it accept other hosts"),
         // The script's own.
         "NOTIME" => Some(NEEDS_CLOCK),
-        code if PASSING.contains(&code) => None,
+        code if TRANSIENT.contains(&code) => None,
         _ if says(&["compil", "syntax error", "unexpected symbol"]) => {
             Some("the script does not compile there, and Redis 7.0 or later, or Valkey, is needed")
         }
@@ -78,16 +78,16 @@ fn remedy(error: &ServerError) -> Option<&'static str> {
 
 /// Whether the server turned the command away. A proxy's `ERR` may come after it has run.
 pub(super) fn did_not_run(error: &ServerError) -> bool {
-    PASSING.contains(&error.code()) || remedy(error).is_some()
+    TRANSIENT.contains(&error.code()) || remedy(error).is_some()
 }
 
 pub(super) fn of_command(server: impl Display, error: &ServerError) -> Error {
-    explain(server, error, words(error))
+    explain(server, error, error_text(error))
 }
 
 /// For `AUTH`, whose error a proxy might fill with what it was sent.
 pub(super) fn of_login(server: impl Display, error: &ServerError, password: &str) -> Error {
-    let (text, start) = (words(error), password.chars().take(4).collect::<String>());
+    let (text, start) = (error_text(error), password.chars().take(4).collect::<String>());
     explain(
         server,
         error,

@@ -10,14 +10,14 @@ use crate::{Error, ErrorKind};
 pub(super) struct Health {
     has_worked: AtomicBool,
     may_evict: AtomicBool,
-    set_up_lines: Throttle,
-    pub(super) eviction_lines: Throttle,
+    set_up_throttle: Throttle,
+    pub(super) eviction_throttle: Throttle,
 }
 
 impl Health {
     pub(super) fn connected(&self, Connection { address, eviction, .. }: &Connection) {
         self.may_evict.fetch_or(eviction.may_evict(), Relaxed);
-        if eviction.is_known_to_evict() && self.eviction_lines.is_due() {
+        if eviction.is_known_to_evict() && self.eviction_throttle.is_due() {
             tracing::error!("Redis at {address} can give clients a new budget: {eviction}");
         }
     }
@@ -48,7 +48,7 @@ impl Health {
 
     /// Logs what someone must fix, for as long as it happens.
     pub(super) fn report(&self, error: &Error) {
-        if error.kind() == ErrorKind::Config && self.set_up_lines.is_due() {
+        if error.kind() == ErrorKind::Config && self.set_up_throttle.is_due() {
             tracing::error!("{error}");
         } else {
             tracing::debug!("{error}");

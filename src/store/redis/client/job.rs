@@ -29,7 +29,7 @@ pub(super) struct Job {
     /// Its place in the order of arrival at its server's queue.
     pub(super) arrival: u64,
     /// What is owed to its keys has been sent once the queue has passed this.
-    pub(super) owed_mark: u64,
+    pub(super) corrections_mark: u64,
     /// How often it has been sent.
     pub(super) tries: u8,
     /// Whether it has been sent again after its server failed.
@@ -38,7 +38,7 @@ pub(super) struct Job {
     /// Whether its caller stays for the answer, however long an outage holds it up.
     pub(super) needs_answer: bool,
     /// Set for as long as this is a refund, a settlement or a ban whose fate nobody has been told.
-    owed: Option<Arc<LostRefunds>>,
+    if_lost: Option<Arc<LostRefunds>>,
 }
 
 impl Job {
@@ -48,14 +48,14 @@ impl Job {
         lost_refunds: &Arc<LostRefunds>,
     ) -> Self {
         Self {
-            owed: matches!(call.kind(), Kind::Refund | Kind::Record | Kind::Ban)
+            if_lost: matches!(call.kind(), Kind::Refund | Kind::Record | Kind::Ban)
                 .then(|| lost_refunds.clone()),
             call,
             routing: Routing::Batched,
             form: Form::Hash,
             queued: Duration::ZERO,
             arrival: 0,
-            owed_mark: 0,
+            corrections_mark: 0,
             tries: 0,
             has_failed: false,
             waiter,
@@ -64,8 +64,8 @@ impl Job {
     }
 
     /// Whether it must reach Redis even if its caller has gone, or must wait out an outage.
-    pub(super) fn is_owed(&self) -> bool {
-        self.owed.is_some()
+    pub(super) fn is_correction(&self) -> bool {
+        self.if_lost.is_some()
     }
 
     /// Whether a caller is queueing this now, and not the client itself.
@@ -79,16 +79,16 @@ impl Job {
 
     /// Gives the caller its answer. If the caller has gone, returns the refunds of what was charged.
     pub(super) fn answer(mut self, answers: Answers) -> Vec<Arc<Call>> {
-        self.owed = None;
-        match self.tell(Ok(answers)) {
-            Some(Ok(unheard)) => self.call.undo(&unheard),
+        self.if_lost = None;
+        match self.send_result(Ok(answers)) {
+            Some(Ok(unread)) => self.call.undo(&unread),
             _ => Vec::new(),
         }
     }
 
     pub(super) fn fail(mut self, error: &Error) {
-        let is_unheard = self.tell(Err(error.clone())).is_some();
-        if let Some(lost_refunds) = self.owed.take().filter(|_| is_unheard) {
+        let is_unread = self.send_result(Err(error.clone())).is_some();
+        if let Some(lost_refunds) = self.if_lost.take().filter(|_| is_unread) {
             lost_refunds.report(error);
         }
     }
@@ -96,22 +96,26 @@ impl Job {
     /// Lets the caller go before there is an answer. For what is still owed, that is no error.
     pub(super) fn release(&mut self, cause: &Error) {
         if self.waiter.is_some() && !self.needs_answer {
-            self.tell(if self.is_owed() { Ok(Answers::default()) } else { Err(cause.clone()) });
+            self.send_result(if self.is_correction() {
+                Ok(Answers::default())
+            } else {
+                Err(cause.clone())
+            });
         }
     }
 
     /// Returns the news if nobody is there to hear it.
-    fn tell(&mut self, news: Result<Answers, Error>) -> Option<Result<Answers, Error>> {
+    fn send_result(&mut self, result: Result<Answers, Error>) -> Option<Result<Answers, Error>> {
         match self.waiter.take() {
-            Some(waiter) => waiter.send(news).err(),
-            None => Some(news),
+            Some(waiter) => waiter.send(result).err(),
+            None => Some(result),
         }
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        if let Some(lost_refunds) = &self.owed {
+        if let Some(lost_refunds) = &self.if_lost {
             lost_refunds.report("Redis never confirmed it");
         }
     }

@@ -20,16 +20,16 @@ use crate::sync::lock;
 
 /// A third of a lease, so that one survives an outage of twice this.
 const RENEW_AFTER: Nanos = Quota::LEASE.as_nanos() as Nanos / 3;
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(crate) struct Leases {
     router: Arc<Router>,
-    held: Mutex<Held>,
+    table: Mutex<LeaseTable>,
     taken: Notify,
 }
 
 #[derive(Default)]
-struct Held {
+struct LeaseTable {
     by_id: HashMap<u64, Lease>,
     last_id: u64,
 }
@@ -45,19 +45,19 @@ struct Lease {
 
 impl Leases {
     pub(super) fn start(router: Arc<Router>) -> Arc<Self> {
-        let leases = Arc::new(Self { router, held: Mutex::default(), taken: Notify::new() });
-        leases.router.home.spawn(leases.clone().keep_renewing());
+        let leases = Arc::new(Self { router, table: Mutex::default(), taken: Notify::new() });
+        leases.router.runtime.spawn(leases.clone().keep_renewing());
         leases
     }
 
-    fn held(&self) -> MutexGuard<'_, Held> {
-        lock(&self.held)
+    fn table(&self) -> MutexGuard<'_, LeaseTable> {
+        lock(&self.table)
     }
 
     /// Returns the lease's id. Slots that were admitted in an outage get their entry after it.
     pub(crate) fn take(&self, key: String, slots: u64, entry: Option<Stamp>) -> u64 {
         let due = Some(entry.map_or(0, |_| self.router.settings.now() + RENEW_AFTER));
-        let Held { by_id, last_id } = &mut *self.held();
+        let LeaseTable { by_id, last_id } = &mut *self.table();
         *last_id += 1;
         by_id.insert(*last_id, Lease { key, slots, entry, due });
         self.taken.notify_one();
@@ -66,7 +66,7 @@ impl Leases {
 
     /// Gives up some of a lease's slots, and returns the entry to refund them from.
     pub(crate) fn release(&self, id: u64, slots: u64) -> Option<Stamp> {
-        let by_id = &mut self.held().by_id;
+        let by_id = &mut self.table().by_id;
         let lease = by_id.get_mut(&id)?;
         lease.slots = lease.slots.saturating_sub(slots);
         if lease.slots > 0 { lease.entry } else { by_id.remove(&id)?.entry }
@@ -74,12 +74,12 @@ impl Leases {
 
     async fn keep_renewing(self: Arc<Self>) {
         loop {
-            if self.held().by_id.is_empty() {
+            if self.table().by_id.is_empty() {
                 self.taken.notified().await;
             }
-            tokio::time::sleep(LOOK_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             let now = self.router.settings.now();
-            let by_id = &mut self.held().by_id;
+            let by_id = &mut self.table().by_id;
             for (&id, lease) in by_id.iter_mut() {
                 if lease.due.is_some_and(|due| due <= now) && !self.router.is_down_for(&lease.key) {
                     lease.due = None;
@@ -104,12 +104,12 @@ impl Leases {
         let answer = answers.await.ok().and_then(|answers| answers.ok()?.first().cloned());
 
         let was_reset = answer.as_ref().zip(old).is_some_and(|(answer, old)| {
-            answer.sighting().follows_reset && answer.stamp().generation != old.generation
+            answer.version().follows_reset && answer.stamp().generation != old.generation
         });
         let entry = answer.as_ref().map(Answer::stamp);
         let released = slots - self.renewed(id, entry, was_reset);
         if let Some(entry) = entry.filter(|_| released > 0) {
-            self.router.submit_unheard(Call::new(key, Request::refund(released, entry)));
+            self.router.submit_detached(Call::new(key, Request::refund(released, entry)));
         }
     }
 
@@ -118,7 +118,7 @@ impl Leases {
         // After a failure, the next try comes soon, but not at once.
         let pause = if entry.is_some() { RENEW_AFTER } else { RENEW_AFTER / 4 };
         let due = Some(self.router.settings.now() + pause);
-        let by_id = &mut self.held().by_id;
+        let by_id = &mut self.table().by_id;
         if was_reset {
             by_id.remove(&id);
         }

@@ -9,28 +9,28 @@
 mod batch;
 mod cluster;
 mod connection;
+mod corrections;
 mod delivery;
 mod depth;
 mod failure;
 mod health;
-mod host;
 mod job;
 mod leases;
+mod movable_socket;
 mod order;
 mod outage;
-mod owed;
+mod placement;
 mod queue;
-mod roaming;
 mod router;
 mod server;
 mod session;
 mod socket;
 mod supervisor;
+mod ticks;
 #[cfg(feature = "redis-tls")]
 mod tls;
 mod topology;
 mod verify;
-mod waiting;
 mod worker;
 
 use std::sync::{Arc, Weak, mpsc};
@@ -52,8 +52,8 @@ use crate::telemetry::LostRefunds;
 use crate::{Error, ErrorKind};
 
 /// How long the thread outlives its store, at most, to finish the refunds that it was given.
-const FAREWELL: Duration = Duration::from_secs(10);
-const FAREWELL_STEP: Duration = Duration::from_millis(50);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
+const SHUTDOWN_POLL: Duration = Duration::from_millis(50);
 
 pub(super) struct Client {
     router: Arc<Router>,
@@ -65,7 +65,7 @@ pub(super) struct Client {
 impl Client {
     pub(super) fn start(settings: Arc<Settings>) -> Result<Self, Error> {
         let (lost_refunds, (_alive, dropped)) = (Arc::default(), oneshot::channel());
-        let home = start_thread(outlive_store(dropped, Arc::downgrade(&lost_refunds))).map_err(
+        let runtime = start_thread(outlive_store(dropped, Arc::downgrade(&lost_refunds))).map_err(
             |error| {
                 Error::new(
                     ErrorKind::StoreBusy,
@@ -73,8 +73,8 @@ impl Client {
                 )
             },
         )?;
-        let router = Router::start(settings, home, lost_refunds, Worker::spawn);
-        router.home.spawn(topology::follow(router.clone()));
+        let router = Router::start(settings, runtime, lost_refunds, Worker::spawn);
+        router.runtime.spawn(topology::follow(router.clone()));
         Ok(Self { leases: Leases::start(router.clone()), router, _alive })
     }
 
@@ -85,13 +85,13 @@ impl Client {
         if !self.router.may_run_whole(call) {
             return Ok(Answers::default());
         }
-        let mut awaited = Awaited { client: self, call, answer: self.submit(call.clone()) };
+        let mut awaited = RefundIfUnread { client: self, call, answer: self.submit(call.clone()) };
         (&mut awaited.answer).await.unwrap_or_else(|_| Err(stopped()))
     }
 
     /// Queues a refund, a settlement or a ban at once. It goes on if the future is dropped, and has
     /// no answers if it is still owed.
-    pub(super) fn owe(
+    pub(super) fn submit_correction(
         &self,
         call: Arc<Call>,
     ) -> impl Future<Output = Result<Answers, Error>> + use<> {
@@ -99,8 +99,8 @@ impl Client {
         async { answer.await.unwrap_or_else(|_| Err(stopped())) }
     }
 
-    pub(super) fn owe_unheard(&self, call: Arc<Call>) {
-        self.router.submit_unheard(call);
+    pub(super) fn submit_detached(&self, call: Arc<Call>) {
+        self.router.submit_detached(call);
     }
 
     fn submit(&self, call: Arc<Call>) -> oneshot::Receiver<Result<Answers, Error>> {
@@ -116,7 +116,7 @@ impl Client {
 
     /// Runs a task on the client's thread, for as long as that lasts.
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.router.home.spawn(task);
+        self.router.runtime.spawn(task);
     }
 
     /// Whether some server has not said that it never evicts.
@@ -125,23 +125,26 @@ impl Client {
     }
 
     pub(super) async fn verify(&self) -> Result<(), Error> {
-        let verdict = self.router.home.spawn(verify::run(self.router.clone()));
+        let verdict = self.router.runtime.spawn(verify::run(self.router.clone()));
         verdict.await.unwrap_or_else(|_| Err(stopped()))
     }
 }
 
 /// Takes back the charge in an answer that has come, if its caller leaves without reading it.
-struct Awaited<'a> {
+struct RefundIfUnread<'a> {
     client: &'a Client,
     call: &'a Call,
     answer: oneshot::Receiver<Result<Answers, Error>>,
 }
 
-impl Drop for Awaited<'_> {
+impl Drop for RefundIfUnread<'_> {
     fn drop(&mut self) {
         self.answer.close();
         if let Ok(Ok(unread)) = self.answer.try_recv() {
-            self.call.undo(&unread).into_iter().for_each(|refund| self.client.owe_unheard(refund));
+            self.call
+                .undo(&unread)
+                .into_iter()
+                .for_each(|refund| self.client.submit_detached(refund));
         }
     }
 }
@@ -166,8 +169,8 @@ fn start_thread(main: impl Future<Output = ()> + Send + 'static) -> io::Result<H
 
 async fn outlive_store(store_dropped: oneshot::Receiver<()>, lost_refunds: Weak<LostRefunds>) {
     let _never_sent = store_dropped.await;
-    for _ in 0..FAREWELL.div_duration_f64(FAREWELL_STEP) as u32 {
-        tokio::time::sleep(FAREWELL_STEP).await;
+    for _ in 0..SHUTDOWN_GRACE.div_duration_f64(SHUTDOWN_POLL) as u32 {
+        tokio::time::sleep(SHUTDOWN_POLL).await;
         // The router holds one, and so does each refund that is still owed.
         if lost_refunds.strong_count() <= 1 {
             break;

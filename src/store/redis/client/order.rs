@@ -6,7 +6,7 @@ use super::job::Job;
 
 /// Puts the callers who can share a step side by side. Their steps go last, with those that take
 /// units ahead, because the script's fast paths end at the first one.
-pub(super) fn sharers_together(jobs: Vec<Job>) -> Vec<Job> {
+pub(super) fn order_for_shared_steps(jobs: Vec<Job>) -> Vec<Job> {
     if jobs.len() < 3 {
         return jobs;
     }

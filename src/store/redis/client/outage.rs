@@ -22,12 +22,12 @@ impl Outage {
 
     /// It is an error, not a warning, if it is unlikely to pass by itself.
     pub(super) fn report(&mut self, cause: &Error, has_worked: bool) {
-        let is_news = self.last_kind.replace(cause.kind()) != Some(cause.kind());
-        if !(self.lines.is_due() | is_news) {
+        let is_new_cause = self.last_kind.replace(cause.kind()) != Some(cause.kind());
+        if !(self.lines.is_due() | is_new_cause) {
             return;
         }
         let is_set_up = cause.kind() == ErrorKind::Config;
-        let effect = match (is_set_up && !has_worked, is_news) {
+        let effect = match (is_set_up && !has_worked, is_new_cause) {
             (true, _) => "checks fail until that is put right".to_owned(),
             (false, true) => "the failure policy applies until it answers a probe".to_owned(),
             (false, false) => {

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use super::corrections::Corrections;
 use super::job::Job;
-use super::owed::Owed;
 use crate::Error;
 use crate::store::redis::script::{Answers, Call};
 
@@ -29,14 +29,14 @@ pub(super) struct Queue {
     turns: VecDeque<Arc<Call>>,
     waiting: usize,
     arrivals: u64,
-    owed: Owed,
+    corrections: Corrections,
     /// No caller has been waiting since before this.
     earliest: Duration,
 }
 
 impl Queue {
     pub(super) fn is_empty(&self) -> bool {
-        self.turns.is_empty() && self.owed.len() == 0
+        self.turns.is_empty() && self.corrections.len() == 0
     }
 
     /// How many calls have ever been queued.
@@ -47,8 +47,8 @@ impl Queue {
     /// Queues a job, or gives it back if the queue is full.
     pub(super) fn push(&mut self, mut job: Job) -> Option<Job> {
         self.earliest = self.earliest.min(job.queued);
-        if job.is_owed() {
-            return self.owed.push(job);
+        if job.is_correction() {
+            return self.corrections.push(job);
         }
         if self.waiting >= MAX_WAITING {
             return Some(job);
@@ -61,7 +61,7 @@ impl Queue {
                 place.insert(VecDeque::with_capacity(1))
             }
         };
-        (job.arrival, job.owed_mark) = (self.arrivals, self.owed.mark_for(&job.call));
+        (job.arrival, job.corrections_mark) = (self.arrivals, self.corrections.mark_for(&job.call));
         line.push_back(job);
         self.arrivals += 1;
         self.waiting += 1;
@@ -71,10 +71,10 @@ impl Queue {
     /// Takes some of what is owed, and then some callers from each line in turn. A call never
     /// passes what was owed to its own keys when it came. Those who have given up are left out.
     pub(super) fn take_batch(&mut self) -> Vec<Job> {
-        let owed = self.owed.len().min(MAX_BATCH - self.waiting.min(MAX_BATCH / 2));
-        let mut batch = Vec::with_capacity(MAX_CALLERS.min(owed + self.waiting));
-        batch.extend(std::iter::from_fn(|| self.owed.pop()).take(owed));
-        let (mut requests, mut passed_over) = (owed, 0);
+        let corrections = self.corrections.len().min(MAX_BATCH - self.waiting.min(MAX_BATCH / 2));
+        let mut batch = Vec::with_capacity(MAX_CALLERS.min(corrections + self.waiting));
+        batch.extend(std::iter::from_fn(|| self.corrections.pop()).take(corrections));
+        let (mut requests, mut passed_over) = (corrections, 0);
         while requests < MAX_BATCH
             && batch.len() < MAX_CALLERS
             && passed_over < MAX_BATCH
@@ -83,7 +83,7 @@ impl Queue {
             let Entry::Occupied(mut line) = self.lines.entry(call) else { continue };
             let (most, before) =
                 (if line.key().may_share() { MAX_SHARERS } else { 1 }, batch.len());
-            let may_go = |job: &&Job| self.owed.has_passed(job.owed_mark);
+            let may_go = |job: &&Job| self.corrections.has_passed(job.corrections_mark);
             let going = line.get().iter().take(most).take_while(may_go).count();
             batch.extend(line.get_mut().drain(..going).filter(Job::is_awaited));
             self.waiting -= going;
@@ -126,7 +126,7 @@ impl Queue {
             }
             job.is_awaited()
         };
-        self.owed.iter_mut().for_each(|job| _ = stays(job));
+        self.corrections.iter_mut().for_each(|job| _ = stays(job));
         self.lines.retain(|_, line| {
             line.retain_mut(&mut stays);
             !line.is_empty()
@@ -136,14 +136,14 @@ impl Queue {
         self.earliest = earliest;
     }
 
-    pub(super) fn take_owed(&mut self) -> impl Iterator<Item = Job> + use<> {
-        self.owed.take_all()
+    pub(super) fn take_corrections(&mut self) -> impl Iterator<Item = Job> + use<> {
+        self.corrections.take_all()
     }
 
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Job> + use<> {
         let lines = std::mem::take(&mut self.lines);
         (self.turns, self.waiting) = (VecDeque::new(), 0);
-        self.take_owed().chain(lines.into_values().flatten())
+        self.take_corrections().chain(lines.into_values().flatten())
     }
 
     /// A burst can leave tens of megabytes of empty tables behind.
@@ -151,6 +151,6 @@ impl Queue {
         const KEPT: usize = 64 * MAX_BATCH;
         self.lines.shrink_to(KEPT);
         self.turns.shrink_to(KEPT);
-        self.owed.shrink_if_empty(KEPT);
+        self.corrections.shrink_if_empty(KEPT);
     }
 }

@@ -26,14 +26,14 @@ type StartWorker = fn(&Arc<Router>, &Arc<Server>);
 pub(super) struct Router {
     pub(super) settings: Arc<Settings>,
     /// The runtime on the client's thread.
-    pub(super) home: Handle,
+    pub(super) runtime: Handle,
     pub(super) lost_refunds: Arc<LostRefunds>,
     routes: ArcSwap<Routes>,
     nodes: Mutex<HashMap<Address, Arc<Server>>>,
     refresh: Notify,
     is_cluster: AtomicBool,
     /// Set for an endpoint that hides its shards, but still minds slots.
-    minds_slots: AtomicBool,
+    rejects_cross_slot: AtomicBool,
     pub(super) health: Health,
     start_worker: StartWorker,
 }
@@ -41,38 +41,38 @@ pub(super) struct Router {
 struct Routes {
     by_slot: HashMap<Slot, Arc<Server>>,
     /// The server of the URL or, once a cluster's slots are known, one of its primaries.
-    otherwise: Arc<Server>,
+    default_server: Arc<Server>,
 }
 
 impl Routes {
     fn owner(&self, key: &str) -> &Server {
         let owner =
             if self.by_slot.is_empty() { None } else { self.by_slot.get(&Slot::for_key(key)) };
-        owner.unwrap_or(&self.otherwise)
+        owner.unwrap_or(&self.default_server)
     }
 }
 
 impl Router {
     pub(super) fn start(
         settings: Arc<Settings>,
-        home: Handle,
+        runtime: Handle,
         lost_refunds: Arc<LostRefunds>,
         start_worker: StartWorker,
     ) -> Arc<Self> {
-        let otherwise = Arc::new(Server::new(settings.target.addresses.clone()));
+        let default_server = Arc::new(Server::new(settings.target.addresses.clone()));
         let router = Arc::new(Self {
-            routes: ArcSwap::from_pointee(Routes { by_slot: HashMap::default(), otherwise }),
+            routes: ArcSwap::from_pointee(Routes { by_slot: HashMap::default(), default_server }),
             is_cluster: settings.target.is_cluster.into(),
             settings,
-            home,
+            runtime,
             lost_refunds,
             nodes: Mutex::default(),
             refresh: Notify::new(),
-            minds_slots: false.into(),
+            rejects_cross_slot: false.into(),
             health: Health::default(),
             start_worker,
         });
-        start_worker(&router, &router.routes.load().otherwise);
+        start_worker(&router, &router.routes.load().default_server);
         router
     }
 
@@ -85,7 +85,7 @@ impl Router {
     }
 
     /// Queues a call that is owed, and that nobody waits for.
-    pub(super) fn submit_unheard(&self, call: Arc<Call>) {
+    pub(super) fn submit_detached(&self, call: Arc<Call>) {
         self.submit(Job::new(call, None, &self.lost_refunds));
     }
 
@@ -95,7 +95,7 @@ impl Router {
 
     /// Whether the keys of `call` can be in one run, as far as is known without a connection.
     pub(super) fn may_run_whole(&self, call: &Call) -> bool {
-        let has_slots = self.is_cluster.load(Relaxed) || self.minds_slots.load(Relaxed);
+        let has_slots = self.is_cluster.load(Relaxed) || self.rejects_cross_slot.load(Relaxed);
         !has_slots || Grouping::BySlot.allows(call)
     }
 
@@ -110,7 +110,7 @@ impl Router {
             Grouping::BySlot
         } else if connection.mode == Mode::Unknown {
             Grouping::Never
-        } else if self.minds_slots.load(Relaxed) {
+        } else if self.rejects_cross_slot.load(Relaxed) {
             Grouping::BySlot
         } else {
             Grouping::All
@@ -118,7 +118,7 @@ impl Router {
     }
 
     pub(super) fn group_by_slot(&self) {
-        self.minds_slots.store(true, Relaxed);
+        self.rejects_cross_slot.store(true, Relaxed);
     }
 
     /// Takes note of what a new connection has shown.
@@ -171,15 +171,17 @@ impl Router {
             let primary = self.node(shard.primary.clone());
             shard.slots().map(move |slot| (slot, primary.clone()))
         });
-        let routes =
-            Routes { by_slot: by_slot.collect(), otherwise: self.node(shards[0].primary.clone()) };
+        let routes = Routes {
+            by_slot: by_slot.collect(),
+            default_server: self.node(shards[0].primary.clone()),
+        };
         let before = self.routes.swap(Arc::new(routes));
         if before.by_slot.is_empty() {
-            before.otherwise.retire().for_each(|job| self.reroute(job));
+            before.default_server.retire().for_each(|job| self.reroute(job));
         }
         // A primary that is down may have lost the slots of the calls that are owed to it.
         let down: Vec<_> = self.nodes().values().filter(|node| node.is_down()).cloned().collect();
-        down.iter().flat_map(|node| node.take_owed()).for_each(|job| self.reroute(job));
+        down.iter().flat_map(|node| node.take_corrections()).for_each(|job| self.reroute(job));
     }
 
     /// A node without slots stays while it is up and nothing changes: it may be importing its first.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use super::failure::busy;
-use super::host::Host;
 use super::job::Job;
+use super::placement::Placement;
 use super::queue::Queue;
 use crate::Error;
 use crate::store::redis::script::{Answers, Call};
@@ -31,7 +31,7 @@ struct State {
     is_retired: bool,
     /// Whether the worker could send a call now. Otherwise, waking it would be wasted.
     is_worker_idle: bool,
-    host: Host,
+    placement: Placement,
     /// Runs only while the worker has something to wait for.
     clock: Duration,
 }
@@ -56,17 +56,17 @@ impl Server {
         job.queued = if job.tries == 0 { state.clock } else { job.queued.min(state.clock) };
         if let Some(outage) = &state.outage {
             job.release(outage);
-            if !job.is_owed() {
+            if !job.is_correction() {
                 return None;
             }
         }
-        let came_home = job.is_from_caller() && state.host.note_caller();
+        let has_moved_back = job.is_from_caller() && state.placement.note_caller();
         let turned_away = state.queue.push(job);
-        let should_wake = std::mem::take(&mut state.is_worker_idle) || came_home;
-        let guest = state.host.guest_waker().filter(|_| should_wake).cloned();
+        let should_wake = std::mem::take(&mut state.is_worker_idle) || has_moved_back;
+        let caller_task = state.placement.caller_task_waker().filter(|_| should_wake).cloned();
         drop(state);
-        match guest {
-            Some(guest) => guest.wake(),
+        match caller_task {
+            Some(caller_task) => caller_task.wake(),
             None if should_wake => self.wake_worker.notify_one(),
             None => {}
         }
@@ -104,12 +104,12 @@ impl Server {
         self.wake_worker.notified().await;
     }
 
-    pub(super) fn with_host<R>(&self, look: impl FnOnce(&mut Host) -> R) -> R {
-        look(&mut self.state().host)
+    pub(super) fn with_placement<R>(&self, look: impl FnOnce(&mut Placement) -> R) -> R {
+        look(&mut self.state().placement)
     }
 
     pub(super) fn recall_session(&self) {
-        self.state().host.go_home();
+        self.state().placement.move_to_client_thread();
         self.wake_worker.notify_one();
     }
 
@@ -138,8 +138,8 @@ impl Server {
         self.state().outage = None;
     }
 
-    pub(super) fn take_owed(&self) -> impl Iterator<Item = Job> + use<> {
-        self.state().queue.take_owed()
+    pub(super) fn take_corrections(&self) -> impl Iterator<Item = Job> + use<> {
+        self.state().queue.take_corrections()
     }
 
     pub(super) fn is_retired(&self) -> bool {
@@ -150,7 +150,7 @@ impl Server {
     pub(super) fn retire(&self) -> impl Iterator<Item = Job> + use<> {
         let mut state = self.state();
         state.is_retired = true;
-        state.host.go_home();
+        state.placement.move_to_client_thread();
         self.wake_worker.notify_one();
         state.queue.take_all()
     }

@@ -11,7 +11,7 @@ use futures_util::future::{MaybeDone, maybe_done};
 use super::batch::{Batch, Grouping, RoundTrip};
 use super::connection::Connection;
 use super::delivery::Delivery;
-use super::depth::Depth;
+use super::depth::PipelineDepth;
 use super::job::{Job, Routing};
 use super::router::Router;
 use super::server::Server;
@@ -27,7 +27,7 @@ pub(super) struct Session {
     router: Arc<Router>,
     server: Arc<Server>,
     connection: Connection,
-    depth: Depth,
+    depth: PipelineDepth,
     in_flight: VecDeque<InFlight>,
     /// Once this is set, nothing more is sent.
     ending: Option<Ending>,
@@ -61,7 +61,7 @@ impl Session {
             router,
             server,
             connection,
-            depth: Depth::new(),
+            depth: PipelineDepth::new(),
             in_flight: VecDeque::new(),
             ending: None,
             replies_this_tick: 0,
@@ -148,7 +148,7 @@ impl Session {
         };
         oldest
             .batch
-            .read(replies, &self.connection.address, |job, outcome| delivery.settle(job, outcome));
+            .read(replies, &self.connection.address, |job, outcome| delivery.deliver(job, outcome));
         if let Some(key) = delivery.failed_key {
             self.ending.get_or_insert(Ending::Failed { key });
         }
@@ -161,13 +161,13 @@ impl Session {
 
     /// Moves time on, and returns how many replies the tick brought. While the session is away,
     /// silence may be its host's, and so proves nothing yet.
-    pub(super) fn tick(&mut self, tick: Duration, is_away: bool) -> u32 {
+    pub(super) fn tick(&mut self, tick: Duration, is_on_caller_runtime: bool) -> u32 {
         let (queue_time, timeout) =
             (self.router.settings.max_queue_time(), self.router.settings.timeout);
         if self.is_waiting() {
             self.silence += tick;
         }
-        if self.silence > timeout && !is_away {
+        if self.silence > timeout && !is_on_caller_runtime {
             let oldest = self.jobs_in_flight().next().map(|job| job.call.key().to_owned());
             self.ending = oldest.map(|key| Ending::Silent { key });
             return 0;

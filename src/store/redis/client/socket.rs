@@ -12,8 +12,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, lookup_host};
 
 use super::failure::{set_up, unavailable};
-use super::roaming::{Peephole, Roaming};
-use super::waiting::within;
+use super::movable_socket::{MovableSocket, Peeker};
+use super::ticks::timeout_in_ticks;
 use crate::Error;
 use crate::store::redis::settings::Settings;
 use crate::store::redis::url::Address;
@@ -29,19 +29,19 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
 
 pub(super) struct Socket {
     pub(super) stream: Box<dyn Stream>,
-    pub(super) peephole: Peephole,
-    pub(super) hang_up: HangUp,
+    pub(super) peeker: Peeker,
+    pub(super) handshake_info: HandshakeInfo,
 }
 
 /// What is known of why a server might take a connection, and then not answer the greeting.
 #[derive(Default)]
-pub(super) struct HangUp {
+pub(super) struct HandshakeInfo {
     pub(super) is_tls: bool,
     /// TLS 1.3 rejects a client only after the handshake, and the alert that says why can be lost.
     pub(super) wanted_certificate: Arc<AtomicBool>,
 }
 
-impl HangUp {
+impl HandshakeInfo {
     pub(super) fn explain(&self, address: &Address, error: &Error) -> Error {
         if self.wanted_certificate.load(Relaxed) {
             let cause = "it asked for a TLS client certificate and then did not answer; if a \
@@ -68,41 +68,44 @@ pub(super) async fn open(
         Address::Tcp(host, port) => tcp(host, *port, timeout).await,
         Address::Unix(path) => unix(path, timeout).await,
     };
-    let (stream, peephole) = stream.map_err(|error| unavailable(address, error))?;
+    let (stream, peeker) = stream.map_err(|error| unavailable(address, error))?;
     #[cfg(feature = "redis-tls")]
     if let Some(host) = address.host().filter(|_| settings.target.tls) {
-        return super::tls::open(settings, (address, host), (stream, peephole), timeout).await;
+        return super::tls::open(settings, (address, host), (stream, peeker), timeout).await;
     }
-    Ok(Socket { peephole, stream: Box::new(stream), hang_up: HangUp::default() })
+    Ok(Socket { peeker, stream: Box::new(stream), handshake_info: HandshakeInfo::default() })
 }
 
 #[cfg(unix)]
-async fn unix(path: &Path, timeout: Duration) -> io::Result<(Roaming, Peephole)> {
-    Roaming::new(limited(timeout, "connecting", tokio::net::UnixStream::connect(path)).await?)
+async fn unix(path: &Path, timeout: Duration) -> io::Result<(MovableSocket, Peeker)> {
+    MovableSocket::new(
+        with_timeout(timeout, "connecting", tokio::net::UnixStream::connect(path)).await?,
+    )
 }
 
 #[cfg(not(unix))]
-async fn unix(_path: &Path, _timeout: Duration) -> io::Result<(Roaming, Peephole)> {
+async fn unix(_path: &Path, _timeout: Duration) -> io::Result<(MovableSocket, Peeker)> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-async fn tcp(host: &str, port: u16, timeout: Duration) -> io::Result<(Roaming, Peephole)> {
-    let addresses = limited(DNS_TIMEOUT, "looking up its name", lookup_host((host, port))).await?;
+async fn tcp(host: &str, port: u16, timeout: Duration) -> io::Result<(MovableSocket, Peeker)> {
+    let addresses =
+        with_timeout(DNS_TIMEOUT, "looking up its name", lookup_host((host, port))).await?;
     let attempts: Vec<_> = addresses.map(|address| Box::pin(TcpStream::connect(address))).collect();
     if attempts.is_empty() {
         return Err(io::Error::other("its name has no address"));
     }
-    let (stream, _slower) = limited(timeout, "connecting", select_ok(attempts)).await?;
+    let (stream, _slower) = with_timeout(timeout, "connecting", select_ok(attempts)).await?;
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
-    Roaming::new(stream)
+    MovableSocket::new(stream)
 }
 
-pub(super) async fn limited<T>(
+pub(super) async fn with_timeout<T>(
     limit: Duration,
     what: &str,
     step: impl Future<Output = io::Result<T>>,
 ) -> io::Result<T> {
     let timed_out = || Err(io::Error::new(io::ErrorKind::TimedOut, format!("{what} timed out")));
-    within(limit, step).await.unwrap_or_else(timed_out)
+    timeout_in_ticks(limit, step).await.unwrap_or_else(timed_out)
 }

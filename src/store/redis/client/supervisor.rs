@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
-use super::host::Invitation;
+use super::placement::TaskToken;
 use super::server::Server;
 use super::session::{Ending, Session};
-use super::waiting::Ticks;
+use super::ticks::Ticks;
 use crate::Error;
 use crate::sync::lock;
 
@@ -26,11 +26,11 @@ impl Supervisor {
     }
 
     pub(super) async fn run(&self, timeout: Duration) -> Ending {
-        let (mut ticks, mut is_active) = (Ticks::within(timeout), true);
+        let (mut ticks, mut is_active) = (Ticks::for_limit(timeout), true);
         loop {
-            let work_at_home = poll_fn(|cx| {
+            let poll_here = poll_fn(|cx| {
                 let mut session = lock(&self.session);
-                if self.server.with_host(|host| host.is_away()) {
+                if self.server.with_placement(|placement| placement.is_on_caller_runtime()) {
                     Poll::Pending
                 } else {
                     session.poll(cx)
@@ -39,7 +39,7 @@ impl Supervisor {
             tokio::select! {
                 biased;
                 tick = ticks.next(), if is_active => is_active = self.tick(tick),
-                ending = work_at_home => return ending,
+                ending = poll_here => return ending,
                 () = self.server.woken() => is_active = true,
             }
         }
@@ -48,41 +48,46 @@ impl Supervisor {
     /// Returns whether another tick is needed.
     fn tick(&self, tick: Duration) -> bool {
         let mut session = lock(&self.session);
-        let was_away = self.server.with_host(|host| host.is_away());
-        let replies = session.tick(tick, was_away);
-        let guest = |invitation| {
-            work_as_guest(Arc::downgrade(&self.session), Arc::downgrade(&self.server), invitation)
+        let was_on_caller_runtime =
+            self.server.with_placement(|placement| placement.is_on_caller_runtime());
+        let replies = session.tick(tick, was_on_caller_runtime);
+        let caller_task = |token| {
+            poll_on_caller_runtime(
+                Arc::downgrade(&self.session),
+                Arc::downgrade(&self.server),
+                token,
+            )
         };
-        self.server.with_host(|host| host.review(replies, guest));
-        was_away || replies > 0 || session.is_waiting() || self.server.has_work()
+        self.server.with_placement(|placement| placement.end_tick(replies, caller_task));
+        was_on_caller_runtime || replies > 0 || session.is_waiting() || self.server.has_work()
     }
 
     /// Lets the callers of a silent server go, and then waits for its late replies.
     pub(super) async fn abandon(self, cause: Error) {
         lock(&self.session).abandon(&cause);
-        let hear_out = poll_fn(|cx| lock(&self.session).poll(cx));
-        let _gone_for_good = tokio::time::timeout(MAX_LATENESS, hear_out).await;
+        let late_replies = poll_fn(|cx| lock(&self.session).poll(cx));
+        let _gone_for_good = tokio::time::timeout(MAX_LATENESS, late_replies).await;
     }
 }
 
-async fn work_as_guest(
+async fn poll_on_caller_runtime(
     session: Weak<Mutex<Session>>,
     server: Weak<Server>,
-    invitation: Invitation,
+    token: TaskToken,
 ) {
     poll_fn(|cx| {
         let Some(session) = session.upgrade() else { return Poll::Ready(()) };
         let mut session = lock(&session);
         // Checked under the lock, so that a guest who has been sent away cannot take the socket back.
-        if !invitation.stands() {
+        if !token.is_valid() {
             return Poll::Ready(());
         }
-        invitation.waker.register(cx.waker());
+        token.waker.register(cx.waker());
         session.poll(cx).map(drop)
     })
     .await;
     // If the session has ended, its supervisor must hear of it.
-    if let Some(server) = server.upgrade().filter(|_| invitation.stands()) {
+    if let Some(server) = server.upgrade().filter(|_| token.is_valid()) {
         server.recall_session();
     }
 }

@@ -21,8 +21,8 @@ use tokio_rustls::rustls::{
 };
 
 use super::failure::{set_up, unavailable};
-use super::roaming::{Peephole, Roaming};
-use super::socket::{HangUp, Socket, limited};
+use super::movable_socket::{MovableSocket, Peeker};
+use super::socket::{HandshakeInfo, Socket, with_timeout};
 use crate::Error;
 use crate::store::redis::settings::{BoxError, Settings};
 use crate::store::redis::url::Address;
@@ -30,7 +30,7 @@ use crate::store::redis::url::Address;
 pub(super) async fn open(
     settings: &Settings,
     (address, host): (&Address, &str),
-    (stream, peephole): (Roaming, Peephole),
+    (stream, peeker): (MovableSocket, Peeker),
     timeout: Duration,
 ) -> Result<Socket, Error> {
     // Cluster nodes and sentinels announce addresses, but a hosted certificate has the URL's name.
@@ -41,13 +41,13 @@ pub(super) async fn open(
     let name = names.iter().find(|name| matches!(name, ServerName::DnsName(_))).or(names.first());
     let name = name.ok_or_else(|| set_up(address, "its host is not a valid name for TLS"))?.clone();
 
-    let hang_up = HangUp { is_tls: true, ..HangUp::default() };
-    let config = config(settings, names, hang_up.wanted_certificate.clone())
+    let handshake_info = HandshakeInfo { is_tls: true, ..HandshakeInfo::default() };
+    let config = config(settings, names, handshake_info.wanted_certificate.clone())
         .map_err(|error| set_up(address, error))?;
     let handshake = TlsConnector::from(Arc::new(config)).connect(name, stream);
     // TLS 1.2 takes two round trips.
-    match limited(2 * timeout, "the handshake", handshake).await {
-        Ok(stream) => Ok(Socket { stream: Box::new(stream), peephole, hang_up }),
+    match with_timeout(2 * timeout, "the handshake", handshake).await {
+        Ok(stream) => Ok(Socket { stream: Box::new(stream), peeker, handshake_info }),
         Err(error) => {
             let wrong_port = format!("TLS failed ({error}); a port without TLS needs `redis://`");
             Err(match error.get_ref().and_then(|inner| inner.downcast_ref()) {
@@ -55,8 +55,8 @@ pub(super) async fn open(
                     address,
                     format_args!("{error}; `root_certificates` sets who is trusted"),
                 ),
-                _ if hang_up.wanted_certificate.load(Relaxed) => {
-                    hang_up.explain(address, &unavailable(address, error))
+                _ if handshake_info.wanted_certificate.load(Relaxed) => {
+                    handshake_info.explain(address, &unavailable(address, error))
                 }
                 Some(_) => set_up(address, wrong_port),
                 None => unavailable(address, wrong_port),

@@ -54,7 +54,7 @@ async fn check_server(
     key: &str,
 ) -> Result<(), Error> {
     let (settings, address) = (&router.settings, connection.address.clone());
-    let forbidden: Vec<String> = connection.query(&script::rehearsal(settings, key)).await?;
+    let forbidden: Vec<String> = connection.query(&script::verify_command(settings, key)).await?;
     if !forbidden.is_empty() {
         let rules: Vec<_> =
             forbidden.iter().map(|name| format!("+{}", name.to_lowercase())).collect();
@@ -74,7 +74,7 @@ async fn check_server(
     if policy.is_known_to_evict() {
         return Err(set_up(address, policy));
     }
-    if !policy.is_known() && router.health.eviction_lines.is_due() {
+    if !policy.is_known() && router.health.eviction_throttle.is_due() {
         tracing::warn!("Redis at {address} could not be verified in full: {policy}");
     }
     Ok(())

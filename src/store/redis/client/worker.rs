@@ -11,7 +11,7 @@ use super::router::Router;
 use super::server::Server;
 use super::session::{Ending, Session};
 use super::supervisor::Supervisor;
-use super::waiting::Ticks;
+use super::ticks::Ticks;
 use crate::Error;
 use crate::store::redis::script;
 use crate::store::redis::url::Address;
@@ -33,7 +33,7 @@ impl Worker {
         let (server, addresses) = (server.clone(), server.addresses.clone());
         let worker =
             Self { router: router.clone(), server, addresses, outage: None, probe_key: None };
-        router.home.spawn(worker.run());
+        router.runtime.spawn(worker.run());
     }
 
     async fn run(mut self) {
@@ -66,7 +66,7 @@ impl Worker {
             Ok(connection)
         };
         let keep_time = async {
-            let mut ticks = Ticks::within(settings.timeout);
+            let mut ticks = Ticks::for_limit(settings.timeout);
             loop {
                 self.server.tick(ticks.next().await, settings.max_queue_time());
             }

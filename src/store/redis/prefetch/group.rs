@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Found, Prefetch};
+use super::{Lookup, Prefetch};
 use crate::Decision;
 use crate::store::fallback::LocalCheck;
 use crate::store::id::LocalId;
@@ -23,11 +23,11 @@ impl Drop for Spent {
     }
 }
 
-impl Found {
+impl Lookup {
     fn answer(&self) -> Option<(Decision, Receipt)> {
         match *self {
-            Self::Answer(decision, receipt) => Some((decision, receipt)),
-            Self::Nothing(_) => None,
+            Self::Hit(decision, receipt) => Some((decision, receipt)),
+            Self::Miss(_) => None,
         }
     }
 }
@@ -38,24 +38,24 @@ impl Prefetch {
         checks: &[Check<'_>],
         may_charge: bool,
     ) -> Reply<Option<Vec<(Decision, Receipt)>>> {
-        let found: Vec<_> = checks.iter().map(|check| self.find(check, may_charge)).collect();
+        let lookup: Vec<_> = checks.iter().map(|check| self.look_up(check, may_charge)).collect();
         let may_charge = may_charge
-            && found.iter().filter_map(Found::answer).all(|(decision, _)| decision.is_allowed());
-        let unanswered = checks.iter().zip(&found).filter_map(|(check, found)| match found {
-            Found::Answer(..) => None,
-            Found::Nothing(Some(ticket)) if may_charge => Some((check, ticket.ahead)),
-            Found::Nothing(_) => Some((check, 0)),
+            && lookup.iter().filter_map(Lookup::answer).all(|(decision, _)| decision.is_allowed());
+        let unanswered = checks.iter().zip(&lookup).filter_map(|(check, lookup)| match lookup {
+            Lookup::Hit(..) => None,
+            Lookup::Miss(Some(ticket)) if may_charge => Some((check, ticket.ahead)),
+            Lookup::Miss(_) => Some((check, 0)),
         });
         if unanswered.clone().next().is_none() {
             if !may_charge {
-                drop(self.spent(checks, &found));
+                drop(self.spent(checks, &lookup));
             }
-            return Reply::Ready(Ok(found.iter().map(Found::answer).collect()));
+            return Reply::Ready(Ok(lookup.iter().map(Lookup::answer).collect()));
         }
 
         let asked: Vec<LocalCheck> = unanswered.clone().map(|(check, _)| check.into()).collect();
         let (call, mut spent) =
-            (self.replica.call_for(unanswered, may_charge), self.spent(checks, &found));
+            (self.replica.call_for(unanswered, may_charge), self.spent(checks, &lookup));
         Reply::later(async move {
             let checked = spent.prefetch.replica.check(&call, &asked).await?;
             let is_admitted = |checked: &Checked| checked.decision.is_allowed();
@@ -63,22 +63,22 @@ impl Prefetch {
             if is_charged {
                 spent.entries.clear();
             }
-            let mut heard = checked.iter().zip(&asked).zip(call.requests.iter());
-            let answer = |found| {
-                let Found::Nothing(ticket) = found else { return found.answer() };
-                let ((checked, check), (key, _)) = heard.next()?;
+            let mut received = checked.iter().zip(&asked).zip(call.requests.iter());
+            let answer = |lookup| {
+                let Lookup::Miss(ticket) = lookup else { return lookup.answer() };
+                let ((checked, check), (key, _)) = received.next()?;
                 Some(match ticket {
-                    Some(mut ticket) => ticket.hear(key, check, checked, is_charged),
+                    Some(mut ticket) => ticket.complete(key, check, checked, is_charged),
                     None => (checked.decision, checked.receipt),
                 })
             };
-            Ok(found.into_iter().map(answer).collect())
+            Ok(lookup.into_iter().map(answer).collect())
         })
     }
 
-    fn spent(self: &Arc<Self>, checks: &[Check<'_>], found: &[Found]) -> Spent {
-        let entries = checks.iter().zip(found).filter_map(|(check, found)| {
-            let (_, receipt) = found.answer().filter(|(decision, _)| decision.is_allowed())?;
+    fn spent(self: &Arc<Self>, checks: &[Check<'_>], lookup: &[Lookup]) -> Spent {
+        let entries = checks.iter().zip(lookup).filter_map(|(check, lookup)| {
+            let (_, receipt) = lookup.answer().filter(|(decision, _)| decision.is_allowed())?;
             Some((self.replica.key(check.log), check.log.in_process(), receipt, check.cost))
         });
         Spent { prefetch: self.clone(), entries: entries.collect() }

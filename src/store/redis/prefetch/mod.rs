@@ -16,7 +16,7 @@ use std::sync::{Arc, Once};
 use spin::mutex::SpinMutexGuard;
 
 use self::demand::Demand;
-use self::stock::{Fetch, Held};
+use self::stock::{CachedAnswer, Fetch};
 use self::stocks::{Shard, Stocks};
 use self::ticket::{Ticket, rest_of_slot};
 use super::replica::Replica;
@@ -41,10 +41,10 @@ pub(super) struct Prefetch {
 }
 
 /// What the stock has for a check.
-enum Found {
-    Answer(Decision, Receipt),
+enum Lookup {
+    Hit(Decision, Receipt),
     /// Redis must be asked. There is a ticket if the stock wants to hear the answer.
-    Nothing(Option<Ticket>),
+    Miss(Option<Ticket>),
 }
 
 impl Prefetch {
@@ -62,9 +62,9 @@ impl Prefetch {
 
     #[inline]
     pub(super) fn check(self: &Arc<Self>, check: &Check<'_>) -> Reply<(Decision, Receipt)> {
-        match self.find(check, true) {
-            Found::Answer(decision, receipt) => Reply::Ready(Ok((decision, receipt))),
-            Found::Nothing(ticket) => self.ask(check, ticket),
+        match self.look_up(check, true) {
+            Lookup::Hit(decision, receipt) => Reply::Ready(Ok((decision, receipt))),
+            Lookup::Miss(ticket) => self.ask(check, ticket),
         }
     }
 
@@ -75,38 +75,38 @@ impl Prefetch {
         Reply::later(async move {
             let replica = &ticket.prefetch.replica;
             let checked = replica.check(&call, std::slice::from_ref(&check)).await?[0];
-            Ok(ticket.hear(call.key(), &check, &checked, checked.decision.is_allowed()))
+            Ok(ticket.complete(call.key(), &check, &checked, checked.decision.is_allowed()))
         })
     }
 
     /// Spends the check's cost if the stock covers it. If not, the stock goes back first, so that it
     /// cannot get the check refused.
     #[inline]
-    fn find(self: &Arc<Self>, check: &Check<'_>, may_charge: bool) -> Found {
+    fn look_up(self: &Arc<Self>, check: &Check<'_>, may_charge: bool) -> Lookup {
         let Check { log, quota, cost } = *check;
         let Some(period) = self.period(quota) else {
             // The key may have units from before its quota changed.
-            self.empty(log.in_process());
-            return Found::Nothing(None);
+            self.release(log.in_process());
+            return Lookup::Miss(None);
         };
         let (id, now) = (log.in_process(), self.replica.settings.now());
         let mut shard = self.stocks.shard(id);
         if let Some(stock) = shard.get(id)
-            && let Some(held) = &mut stock.held
-            && let Some(decision) = held.answer(quota, cost, now)
+            && let Some(cached) = &mut stock.cached
+            && let Some(decision) = cached.answer(quota, cost, now)
         {
             stock.last_asked = now;
             if decision.is_allowed() {
                 stock.demand.add(cost, now, period);
             }
-            return Found::Answer(decision, held.receipt);
+            return Lookup::Hit(decision, cached.receipt);
         }
         if !may_charge {
             drop(shard);
-            self.empty(id);
-            return Found::Nothing(None);
+            self.release(id);
+            return Lookup::Miss(None);
         }
-        Found::Nothing(self.make_ticket(shard, check, now, period))
+        Lookup::Miss(self.make_ticket(shard, check, now, period))
     }
 
     #[inline(never)]
@@ -118,19 +118,19 @@ impl Prefetch {
         period: Nanos,
     ) -> Option<Ticket> {
         let id = log.in_process();
-        let is_first_lately = shard.get(id).is_none();
-        if is_first_lately {
+        let is_new_key = shard.get(id).is_none();
+        if is_new_key {
             if shard.is_empty() {
                 self.stocks.in_use.notify_one();
             }
             shard.add(id, now);
         }
         let stock = shard.get(id)?;
-        let unused = stock.held.take();
-        if unused.as_ref().is_some_and(|held| held.check.quota != *quota) {
+        let unused = stock.cached.take();
+        if unused.as_ref().is_some_and(|cached| cached.check.quota != *quota) {
             stock.demand = Demand::default();
         }
-        let wanted = self.worth_taking(stock.demand.recent(now, period), quota, now, period);
+        let wanted = self.units_to_prefetch(stock.demand.recent(now, period), quota, now, period);
         // Units that another replica holds could start a ban on a client that has kept to its limit.
         let may_fetch =
             cost > 0 && wanted >= cost && !quota.may_ban() && stock.fetch == Fetch::None;
@@ -138,26 +138,26 @@ impl Prefetch {
             stock.fetch = Fetch::Running;
         }
         stock.last_asked = now;
-        let (ahead, corrections) = (if may_fetch { wanted } else { 0 }, stock.corrections);
+        let (ahead, version) = (if may_fetch { wanted } else { 0 }, stock.version);
         drop(shard);
 
-        self.give_up(unused);
+        self.return_unspent(unused);
         self.upkeep.call_once(|| self.start_upkeep());
-        Some(Ticket { prefetch: self.clone(), id, sent: now, ahead, corrections, is_first_lately })
+        Some(Ticket { prefetch: self.clone(), id, sent: now, ahead, version, is_new_key })
     }
 
     /// A little less than the `demand` of one period would spend before the slot ends, because
     /// returning units costs Redis about as much as a check.
-    fn worth_taking(&self, demand: u64, quota: &Quota, now: Nanos, period: Nanos) -> u64 {
+    fn units_to_prefetch(&self, demand: u64, quota: &Quota, now: Nanos, period: Nanos) -> u64 {
         let redis_micros = (now / 1_000).wrapping_add(self.clock_offset.load(Relaxed));
         let lifetime = rest_of_slot(quota, redis_micros).min(period);
         (0.75 * demand as f64 * lifetime as f64 / period as f64) as u64
     }
 
     /// Returns what is left to Redis.
-    fn give_up(&self, held: impl IntoIterator<Item = Box<Held>>) {
-        for held in held.into_iter().filter(|held| held.taken > 0) {
-            let (spent, Held { key, check, receipt, left, .. }) = (held.spent(), *held);
+    fn return_unspent(&self, cached: impl IntoIterator<Item = Box<CachedAnswer>>) {
+        for cached in cached.into_iter().filter(|cached| cached.taken > 0) {
+            let (spent, CachedAnswer { key, check, receipt, left, .. }) = (cached.spent(), *cached);
             self.replica.close_entry(key, &LocalCheck { cost: spent, ..check }, receipt, left);
         }
     }
@@ -171,36 +171,36 @@ impl Prefetch {
         cost: u64,
     ) -> Reply<()> {
         if let Some(stock) = self.stocks.shard(id).get(id) {
-            if stock.held.as_mut().is_some_and(|held| held.take_back(receipt, cost)) {
+            if stock.cached.as_mut().is_some_and(|cached| cached.take_back(receipt, cost)) {
                 stock.demand.remove(cost);
                 return Reply::Ready(Ok(()));
             }
-            stock.corrections = stock.corrections.wrapping_add(1);
-            stock.held.take_if(|held| !held.decision.is_allowed());
+            stock.version = stock.version.wrapping_add(1);
+            stock.cached.take_if(|cached| !cached.decision.is_allowed());
         }
         self.replica.refund(key(), id, receipt, cost)
     }
 
     /// Takes a settlement's excess from the stock. If that does not cover it, the stock goes, so that
     /// the next check sees the excess.
-    pub(super) fn covers(self: &Arc<Self>, excess: &Check<'_>) -> bool {
-        matches!(self.find(excess, false), Found::Answer(decision, _) if decision.is_allowed())
+    pub(super) fn spend_excess(self: &Arc<Self>, excess: &Check<'_>) -> bool {
+        matches!(self.look_up(excess, false), Lookup::Hit(decision, _) if decision.is_allowed())
     }
 
     /// Gives up what is held for a key.
-    pub(super) fn empty(&self, id: LocalId) {
-        let held = self.stocks.shard(id).get(id).and_then(|stock| stock.held.take());
-        self.give_up(held);
+    pub(super) fn release(&self, id: LocalId) {
+        let cached = self.stocks.shard(id).get(id).and_then(|stock| stock.cached.take());
+        self.return_unspent(cached);
     }
 
     /// The same, and what is on its way for the key is not kept either.
-    pub(super) fn outdate(&self, id: LocalId) {
+    pub(super) fn invalidate(&self, id: LocalId) {
         if let Some(stock) = self.stocks.shard(id).get(id) {
-            stock.corrections = stock.corrections.wrapping_add(1);
+            stock.version = stock.version.wrapping_add(1);
             if stock.fetch == Fetch::Running {
                 stock.fetch = Fetch::Outdated;
             }
         }
-        self.empty(id);
+        self.release(id);
     }
 }

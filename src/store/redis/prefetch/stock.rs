@@ -10,10 +10,10 @@ use crate::{Decision, Quota};
 pub(super) struct Stock {
     pub(super) demand: Demand,
     pub(super) last_asked: Nanos,
-    pub(super) held: Option<Box<Held>>,
+    pub(super) cached: Option<Box<CachedAnswer>>,
     pub(super) fetch: Fetch,
     /// Counts the calls that may have made room, so that a refusal from before one is not kept.
-    pub(super) corrections: u32,
+    pub(super) version: u32,
 }
 
 /// Whether a check is on its way to take units ahead. One at a time is.
@@ -27,7 +27,7 @@ pub(super) enum Fetch {
 }
 
 /// An answer from Redis that serves later checks too.
-pub(super) struct Held {
+pub(super) struct CachedAnswer {
     pub(super) key: String,
     /// The check that it was for.
     pub(super) check: LocalCheck,
@@ -35,14 +35,14 @@ pub(super) struct Held {
     pub(super) decision: Decision,
     /// Every unit is part of that check's entry, so all are refunded with its receipt.
     pub(super) receipt: Receipt,
-    pub(super) heard: Nanos,
+    pub(super) received: Nanos,
     pub(super) until: Nanos,
     /// The units that were taken ahead. A refusal has none.
     pub(super) taken: u64,
     pub(super) left: u64,
 }
 
-impl Held {
+impl CachedAnswer {
     /// Decides a check and spends its cost, if what is held is enough for that.
     #[inline]
     pub(super) fn answer(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Option<Decision> {
@@ -56,7 +56,7 @@ impl Held {
         } else if cost != self.check.cost {
             return None;
         }
-        let wait = self.decision.wait.saturating_sub(now.saturating_sub(self.heard));
+        let wait = self.decision.wait.saturating_sub(now.saturating_sub(self.received));
         Some(Decision { wait, ..self.decision })
     }
 

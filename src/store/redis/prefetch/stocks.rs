@@ -7,7 +7,7 @@ use foldhash::quality::RandomState;
 use spin::mutex::SpinMutexGuard;
 use tokio::sync::Notify;
 
-use super::stock::{Fetch, Held, Stock};
+use super::stock::{CachedAnswer, Fetch, Stock};
 use crate::quota::Nanos;
 use crate::store::id::LocalId;
 use crate::store::table::{Lock, Padded};
@@ -72,17 +72,17 @@ impl Shard {
     }
 
     /// Takes out the units whose time is up.
-    pub(super) fn take_due(&mut self, now: Nanos) -> impl Iterator<Item = Box<Held>> {
+    pub(super) fn take_due(&mut self, now: Nanos) -> impl Iterator<Item = Box<CachedAnswer>> {
         let due = self.deadlines.extract_if(move |_, deadline| *deadline <= now);
         let stocks = &mut self.stocks;
-        due.filter_map(move |(id, _)| stocks.get_mut(&id)?.held.take_if(|it| it.until <= now))
+        due.filter_map(move |(id, _)| stocks.get_mut(&id)?.cached.take_if(|it| it.until <= now))
     }
 
     /// Forgets the keys that hold nothing of use, and have not been asked about for `idle`.
     pub(super) fn drop_idle(&mut self, now: Nanos, idle: Nanos) {
         self.stocks.retain(|_, stock| {
-            let is_held = stock.held.as_ref().is_some_and(|it| it.taken > 0 || now < it.until);
-            is_held || stock.fetch != Fetch::None || now < stock.last_asked + idle
+            let is_in_use = stock.cached.as_ref().is_some_and(|it| it.taken > 0 || now < it.until);
+            is_in_use || stock.fetch != Fetch::None || now < stock.last_asked + idle
         });
         self.stocks.shrink_to(2 * self.stocks.len());
         self.deadlines.shrink_to(2 * self.deadlines.len());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Prefetch;
-use super::stock::{Fetch, Held};
+use super::stock::{CachedAnswer, Fetch};
 use crate::quota::Nanos;
 use crate::store::Receipt;
 use crate::store::fallback::LocalCheck;
@@ -22,8 +22,8 @@ pub(super) struct Ticket {
     pub(super) sent: Nanos,
     /// The units to take ahead.
     pub(super) ahead: u64,
-    pub(super) corrections: u32,
-    pub(super) is_first_lately: bool,
+    pub(super) version: u32,
+    pub(super) is_new_key: bool,
 }
 
 impl Drop for Ticket {
@@ -38,14 +38,14 @@ impl Drop for Ticket {
 
 impl Ticket {
     /// Returns the caller's answer. `is_charged` is for the check's whole group.
-    pub(super) fn hear(
+    pub(super) fn complete(
         &mut self,
         key: &str,
         check: &LocalCheck,
         checked: &Checked,
         is_charged: bool,
     ) -> (Decision, Receipt) {
-        let checked = Checked { decision: checked.decision.ending_early(), ..*checked };
+        let checked = Checked { decision: checked.decision.marked_may_end_early(), ..*checked };
         self.keep(key, check, &checked, is_charged);
         (checked.decision, checked.receipt)
     }
@@ -55,7 +55,7 @@ impl Ticket {
         let (prefetch, &Checked { decision, receipt, ahead }) = (&self.prefetch, checked);
         let Some(period) = prefetch.period(&check.quota) else { return };
         let is_lasting_refusal =
-            decision.retry_after().is_some() && !decision.is_local() && !self.is_first_lately;
+            decision.retry_after().is_some() && !decision.is_local() && !self.is_new_key;
         let lasts = match ahead {
             0 if is_lasting_refusal => decision.wait,
             0 => 0,
@@ -67,9 +67,10 @@ impl Ticket {
         }
         let until = self.sent + (lasts - lasts / DRIFT).min(prefetch.time);
         let mut unused = (ahead > 0 || now < until).then(|| {
-            let (key, check, decision) = (key.into(), check.clone(), decision.repeated());
-            let (heard, taken, left) = (now, ahead, ahead);
-            Box::new(Held { key, check, decision, receipt, heard, until, taken, left })
+            let (key, check, decision) =
+                (key.into(), check.clone(), decision.without_starting_ban());
+            let (received, taken, left) = (now, ahead, ahead);
+            Box::new(CachedAnswer { key, check, decision, receipt, received, until, taken, left })
         });
 
         let mut shard = prefetch.stocks.shard(self.id);
@@ -78,21 +79,21 @@ impl Ticket {
                 stock.demand.add(check.cost, now, period);
             }
             let is_current = match ahead {
-                0 => stock.corrections == self.corrections && stock.held.is_none(),
+                0 => stock.version == self.version && stock.cached.is_none(),
                 _ => stock.fetch == Fetch::Running,
             };
             if std::mem::take(&mut self.ahead) > 0 {
                 stock.fetch = Fetch::None;
             }
             if is_current && now < until {
-                std::mem::swap(&mut stock.held, &mut unused);
+                std::mem::swap(&mut stock.cached, &mut unused);
                 if ahead > 0 {
                     shard.return_at(self.id, until);
                 }
             }
         }
         drop(shard);
-        prefetch.give_up(unused);
+        prefetch.return_unspent(unused);
     }
 }
 

@@ -22,7 +22,7 @@ impl Prefetch {
     fn return_due(&self, now: Nanos) {
         let mut due = Vec::new();
         self.stocks.shards().for_each(|mut shard| due.extend(shard.take_due(now)));
-        self.give_up(due);
+        self.return_unspent(due);
     }
 }
 

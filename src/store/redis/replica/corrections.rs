@@ -12,14 +12,14 @@ use crate::store::{Receipt, Reply};
 
 impl Replica {
     /// The call is on its way when this returns, and waits out an outage.
-    fn owe(&self, call: Arc<Call>) -> Reply<()> {
-        let answer = self.client().map(|client| client.owe(call));
+    fn submit_correction(&self, call: Arc<Call>) -> Reply<()> {
+        let answer = self.client().map(|client| client.submit_correction(call));
         Reply::later(async { answer?.await.map(drop) })
     }
 
     /// The same for a call that follows an answer from the client, and that nobody waits for.
-    pub(super) fn owe_unheard(&self, call: Arc<Call>) {
-        self.client.get().inspect(|client| client.owe_unheard(call));
+    pub(super) fn submit_detached(&self, call: Arc<Call>) {
+        self.client.get().inspect(|client| client.submit_detached(call));
     }
 
     /// Ends an entry whose units were taken ahead. This replica now counts those that were `spent`
@@ -36,7 +36,7 @@ impl Replica {
             fallback.record_since(spent, local);
         }
         if left > 0 {
-            self.owe_unheard(Call::new(key, Request::refund(left, on_redis)));
+            self.submit_detached(Call::new(key, Request::refund(left, on_redis)));
         }
     }
 
@@ -59,14 +59,14 @@ impl Replica {
             _ => Some(on_redis),
         };
         match entry.filter(|_| cost > 0) {
-            Some(entry) => self.owe(Call::new(key, Request::refund(cost, entry))),
+            Some(entry) => self.submit_correction(Call::new(key, Request::refund(cost, entry))),
             None => Reply::Ready(Ok(())),
         }
     }
 
     pub(in crate::store::redis) fn record(&self, key: String, check: &LocalCheck) -> Reply<()> {
         self.fallback().inspect(|fallback| fallback.record(check));
-        self.owe(Call::new(key, Request::record(&check.quota, check.cost)))
+        self.submit_correction(Call::new(key, Request::record(&check.quota, check.cost)))
     }
 
     pub(in crate::store::redis) fn ban(
@@ -77,7 +77,7 @@ impl Replica {
     ) -> Reply<()> {
         let (replica, began) = (self.clone(), self.settings.now());
         self.start_fallback().ban(id, length);
-        self.owe(Call::new(key, Request::ban(length, began))).and_then(move |()| {
+        self.submit_correction(Call::new(key, Request::ban(length, began))).and_then(move |()| {
             // An answer that was on its way meanwhile has shown the key as not banned.
             let waited = Duration::from_nanos(replica.settings.now().saturating_sub(began));
             replica.start_fallback().ban(id, length.saturating_sub(waited));

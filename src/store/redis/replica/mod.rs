@@ -10,7 +10,7 @@ use super::settings::{OnFailure, Settings};
 use crate::few::Few;
 use crate::log::Stamp;
 use crate::store::clock::Clock;
-use crate::store::fallback::{Fallback, LocalCheck, NOT_RECORDED, Verdict};
+use crate::store::fallback::{Fallback, LocalCheck, NOT_RECORDED, StampedDecision};
 use crate::store::id::LocalId;
 use crate::store::{Check, LogId, Receipt, Reply, Tally};
 use crate::telemetry::{self, Throttle};
@@ -24,9 +24,9 @@ pub(super) struct Replica {
     pub(super) settings: Arc<Settings>,
     client: OnceLock<Client>,
     fallback: OnceLock<Fallback>,
-    local_lines: Throttle,
-    shed_lines: Throttle,
-    loss_lines: Throttle,
+    local_throttle: Throttle,
+    shed_throttle: Throttle,
+    loss_throttle: Throttle,
 }
 
 /// The answer to one check.
@@ -51,9 +51,9 @@ impl Replica {
             settings: Arc::new(settings),
             client: OnceLock::new(),
             fallback: OnceLock::new(),
-            local_lines: Throttle::default(),
-            shed_lines: Throttle::default(),
-            loss_lines: Throttle::default(),
+            local_throttle: Throttle::default(),
+            shed_throttle: Throttle::default(),
+            loss_throttle: Throttle::default(),
         }
     }
 
@@ -92,7 +92,7 @@ impl Replica {
         let answer = self.client()?.run(call).await;
         if let Err(error) = &answer
             && error.kind() == ErrorKind::StoreBusy
-            && let Some(calls) = self.shed_lines.count(1)
+            && let Some(calls) = self.shed_throttle.count(1)
         {
             tracing::warn!(calls, "shedding load: {error}");
         }
@@ -152,20 +152,23 @@ impl Replica {
     ) -> Result<Few<Checked>, Error> {
         let (verdicts, answers) = match self.call(call).await {
             Ok(answers) if answers.is_empty() => return Ok(Few::default()),
-            Ok(answers) => (self.confirm(call, checks, &answers).await, answers),
+            Ok(answers) => (self.reconcile(call, checks, &answers).await, answers),
             Err(error) => (self.decide_alone(checks, call.may_charge, error)?, Answers::default()),
         };
         let is_admitted = verdicts.iter().all(|verdict| verdict.decision.is_allowed());
         if !is_admitted {
             // If the refusal is this replica's, Redis's charge goes.
-            call.undo(&answers).into_iter().for_each(|refund| self.owe_unheard(refund));
+            call.undo(&answers).into_iter().for_each(|refund| self.submit_detached(refund));
         }
-        let answer = |(at, (check, verdict)): (usize, (&LocalCheck, &Verdict))| {
+        let answer = |(at, (check, verdict)): (usize, (&LocalCheck, &StampedDecision))| {
             let (key, entry) = (&call.requests[at].0, answers.get(at).map(Answer::stamp));
             // A ban that this replica has started is one that Redis does not know of.
             if let Some(length) = check.quota.ban_length().filter(|_| verdict.decision.starts_ban())
             {
-                self.owe_unheard(Call::new(key.clone(), Request::ban(length, self.settings.now())));
+                self.submit_detached(Call::new(
+                    key.clone(),
+                    Request::ban(length, self.settings.now()),
+                ));
             }
             let Stamp { mut time, mut generation } = entry.unwrap_or_default();
             if is_admitted
@@ -186,31 +189,31 @@ impl Replica {
         Ok(checks.iter().zip(verdicts.iter()).enumerate().map(answer).collect())
     }
 
-    async fn confirm(
+    async fn reconcile(
         &self,
         call: &Call,
         checks: &[LocalCheck],
         answers: &[Answer],
-    ) -> Few<Verdict> {
+    ) -> Few<StampedDecision> {
         let Some(fallback) = self.fallback_for(answers) else {
             let from_redis = |(check, answer): (&LocalCheck, &Answer)| {
                 let decision = Decision::from_tallies(&check.quota, check.cost, answer.tallies());
-                Verdict::new(decision, NOT_RECORDED)
+                StampedDecision::new(decision, NOT_RECORDED)
             };
             return checks.iter().zip(answers).map(from_redis).collect();
         };
         if let ([check], [answer], true) = (checks, answers, call.may_charge)
-            && let Some(verdict) = fallback.confirm_known(check, &answer.heard())
+            && let Some(verdict) = fallback.reconcile_known(check, &answer.from_redis())
         {
             return Few::One(verdict);
         }
         for (((key, _), check), answer) in call.requests.iter().zip(checks).zip(answers) {
-            if fallback.notices_loss(check.id, answer.sighting()) {
-                Box::pin(self.explain_loss(fallback, check.id, key)).await;
+            if fallback.detects_lost_log(check.id, answer.version()) {
+                Box::pin(self.handle_lost_log(fallback, check.id, key)).await;
             }
         }
-        let heard: Few<_> = answers.iter().map(Answer::heard).collect();
-        fallback.decide(checks, &heard, call.may_charge)
+        let from_redis: Few<_> = answers.iter().map(Answer::from_redis).collect();
+        fallback.decide(checks, &from_redis, call.may_charge)
     }
 
     /// Under every policy, a ban that this replica has seen holds.
@@ -219,13 +222,13 @@ impl Replica {
         checks: &[LocalCheck],
         may_charge: bool,
         cause: Error,
-    ) -> Result<Few<Verdict>, Error> {
+    ) -> Result<Few<StampedDecision>, Error> {
         let by_bans_only = || -> Few<_> {
             let decide = |LocalCheck { id, quota, cost }: &LocalCheck| {
                 let empty = quota.windows().iter().map(|w| Tally { used: 0, wait_nanos: w.length });
                 let ban_left = self.fallback().map(|it| it.ban_left(*id)).unwrap_or_default();
                 let decision = Decision::from_tallies(quota, *cost, empty).with_ban(ban_left);
-                Verdict::new(decision, NOT_RECORDED)
+                StampedDecision::new(decision, NOT_RECORDED)
             };
             checks.iter().map(decide).collect()
         };
@@ -241,7 +244,7 @@ impl Replica {
                 .ok_or_else(|| cause.clone())?,
             _ => return Err(cause),
         };
-        if let Some(checks) = self.local_lines.count(1) {
+        if let Some(checks) = self.local_throttle.count(1) {
             tracing::warn!(checks, "this replica is deciding by itself: {cause}");
         }
         verdicts.iter_mut().for_each(|it| it.decision = it.decision.into_local(cause.kind()));
@@ -250,15 +253,15 @@ impl Replica {
 
     /// A log that has gone early was evicted, unless the server says that it never evicts. Then
     /// someone removed it or the server lost its data, and Redis's word stands.
-    async fn explain_loss(&self, fallback: &Fallback, id: LocalId, key: &str) {
+    async fn handle_lost_log(&self, fallback: &Fallback, id: LocalId, key: &str) {
         let asked = self.call_one(key, Request::eviction_policy()).await;
         let policy = asked.map(|answer| answer.eviction_policy()).unwrap_or_default();
         if !policy.may_evict() {
             return;
         }
-        fallback.cover_loss(id);
+        fallback.mark_log_lost(id);
         telemetry::redis_log_lost();
-        if let Some(logs) = self.loss_lines.count(1) {
+        if let Some(logs) = self.loss_throttle.count(1) {
             tracing::error!(
                 logs,
                 "Redis has lost a live log, so only replicas that knew it still count it: {policy}"
@@ -271,10 +274,10 @@ impl Replica {
         let Some(fallback) = self.fallback_for(std::slice::from_ref(&answer)) else {
             return Ok(Usage::from_tallies(&check.quota, answer.tallies()));
         };
-        if fallback.notices_loss(check.id, answer.sighting()) {
-            self.explain_loss(fallback, check.id, key).await;
+        if fallback.detects_lost_log(check.id, answer.version()) {
+            self.handle_lost_log(fallback, check.id, key).await;
         }
-        Ok(fallback.confirm_usage(check, &answer.heard()))
+        Ok(fallback.reconcile_usage(check, &answer.from_redis()))
     }
 
     pub(super) async fn reset(

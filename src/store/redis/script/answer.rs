@@ -9,7 +9,7 @@ use crate::Quota;
 use crate::few::Few;
 use crate::log::Stamp;
 use crate::store::Tally;
-use crate::store::fallback::{Heard, Sighting};
+use crate::store::fallback::{LogVersion, RedisAnswer};
 
 /// One for each request of a call, or none if it was not run.
 pub(crate) type Answers = Few<Answer>;
@@ -33,18 +33,18 @@ impl Answer {
         self.stamp
     }
 
-    pub(crate) fn sighting(&self) -> Sighting {
+    pub(crate) fn version(&self) -> LogVersion {
         let Stamp { time, generation } = self.stamp;
-        Sighting { time, generation, follows_reset: generation.is_multiple_of(2) }
+        LogVersion { time, generation, follows_reset: generation.is_multiple_of(2) }
     }
 
     pub(crate) fn tallies(&self) -> impl Iterator<Item = Tally> + Clone {
         self.tallies[..self.windows].iter().copied()
     }
 
-    pub(crate) fn heard(&self) -> Heard<'_> {
+    pub(crate) fn from_redis(&self) -> RedisAnswer<'_> {
         let tallies = &self.tallies[..self.windows];
-        Heard { sighting: self.sighting(), tallies, ban_left: self.ban_left() }
+        RedisAnswer { version: self.version(), tallies, ban_left: self.ban_left() }
     }
 
     pub(crate) fn ban_left(&self) -> Duration {

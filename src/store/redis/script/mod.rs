@@ -105,7 +105,7 @@ pub(super) fn command(settings: &Settings, form: Form, calls: &[&Call]) -> Cmd {
 }
 
 /// Tries each command that the script needs on `key`. The reply names those that fail.
-pub(super) fn rehearsal(settings: &Settings, key: &str) -> Cmd {
+pub(super) fn verify_command(settings: &Settings, key: &str) -> Cmd {
     let mut command = redis::cmd("EVAL");
     command.arg(include_str!("verify.lua")).arg(1).arg(key).arg(settings.clock.is_none());
     command

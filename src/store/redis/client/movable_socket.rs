@@ -27,34 +27,34 @@ impl Movable for tokio::net::UnixStream {
     }
 }
 
-pub(super) struct Roaming {
+pub(super) struct MovableSocket {
     runtime: Id,
     /// `None` after a move has failed.
     stream: Option<Box<dyn Movable>>,
 }
 
 /// Looks at a socket without waiting for any runtime to.
-pub(super) struct Peephole(Socket);
+pub(super) struct Peeker(Socket);
 
-impl Peephole {
+impl Peeker {
     /// Whether the server has sent anything, or hung up.
-    pub(super) fn has_news(&self) -> bool {
+    pub(super) fn is_readable(&self) -> bool {
         let peeked = self.0.peek(&mut [MaybeUninit::uninit()]);
         !peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 }
 
-impl Roaming {
-    pub(super) fn new<S>(stream: S) -> io::Result<(Self, Peephole)>
+impl MovableSocket {
+    pub(super) fn new<S>(stream: S) -> io::Result<(Self, Peeker)>
     where
         S: Movable + 'static,
         for<'s> SockRef<'s>: From<&'s S>,
     {
-        let peephole = Peephole(SockRef::from(&stream).try_clone()?);
-        Ok((Self { runtime: Handle::current().id(), stream: Some(Box::new(stream)) }, peephole))
+        let peeker = Peeker(SockRef::from(&stream).try_clone()?);
+        Ok((Self { runtime: Handle::current().id(), stream: Some(Box::new(stream)) }, peeker))
     }
 
-    fn here(&mut self) -> io::Result<Pin<&mut Box<dyn Movable>>> {
+    fn on_current_runtime(&mut self) -> io::Result<Pin<&mut Box<dyn Movable>>> {
         let runtime = Handle::current().id();
         if std::mem::replace(&mut self.runtime, runtime) != runtime {
             self.stream = self.stream.take().map(Movable::move_to_current_runtime).transpose()?;
@@ -63,23 +63,23 @@ impl Roaming {
     }
 }
 
-impl AsyncRead for Roaming {
+impl AsyncRead for MovableSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.here()?.poll_read(cx, buffer)
+        self.on_current_runtime()?.poll_read(cx, buffer)
     }
 }
 
-impl AsyncWrite for Roaming {
+impl AsyncWrite for MovableSocket {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.here()?.poll_write(cx, bytes)
+        self.on_current_runtime()?.poll_write(cx, bytes)
     }
 
     /// A socket has no buffer of ours to flush.
@@ -88,6 +88,6 @@ impl AsyncWrite for Roaming {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.here()?.poll_shutdown(cx)
+        self.on_current_runtime()?.poll_shutdown(cx)
     }
 }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use super::member::Member;
 use super::policy::Policy;
 #[cfg(feature = "serde")]
-use super::reload::{FromRules, Live};
+use super::reload::{FromRules, Reloadable};
 
 /// One of the layers that were joined.
 #[derive(Clone)]
-pub(super) enum Piece {
+pub(super) enum Definition {
     Code(Box<Member>),
     #[cfg(feature = "serde")]
     Rules(FromRules),
@@ -18,7 +18,7 @@ pub(super) enum Piece {
 
 pub(super) type Setting = Arc<dyn Fn(&mut Member) + Send + Sync>;
 
-impl Piece {
+impl Definition {
     pub(super) fn set(&mut self, setting: &Setting) {
         match self {
             Self::Code(member) => setting(member),
@@ -36,47 +36,47 @@ impl Piece {
     }
 }
 
-pub(super) fn policy_of(pieces: &[Piece]) -> Arc<Policy> {
+pub(super) fn policy_of(definitions: &[Definition]) -> Arc<Policy> {
     // Rules count as joined however many limits they have, so that a reload breaks no handler.
-    let is_joined = !matches!(pieces, [Piece::Code(_)]);
-    Arc::new(Policy::new(pieces.iter().flat_map(Piece::members).collect(), is_joined))
+    let is_joined = !matches!(definitions, [Definition::Code(_)]);
+    Arc::new(Policy::new(definitions.iter().flat_map(Definition::members).collect(), is_joined))
 }
 
 /// The policy in force.
 #[derive(Clone)]
-pub(super) enum Current {
+pub(super) enum PolicyHandle {
     Fixed(Arc<Policy>),
     #[cfg(feature = "serde")]
-    Live(Arc<Live>),
+    Reloadable(Arc<Reloadable>),
 }
 
 /// One request's view of it.
-pub(super) enum Loaded<'a> {
+pub(super) enum PolicyGuard<'a> {
     Fixed(&'a Arc<Policy>),
     #[cfg(feature = "serde")]
-    Live(arc_swap::Guard<Arc<Policy>>),
+    Reloadable(arc_swap::Guard<Arc<Policy>>),
 }
 
-impl Current {
-    pub(super) fn new(pieces: &[Piece]) -> Self {
+impl PolicyHandle {
+    pub(super) fn new(definitions: &[Definition]) -> Self {
         #[cfg(feature = "serde")]
-        if let Some(live) = Live::follow(pieces) {
-            return Self::Live(live);
+        if let Some(reloadable) = Reloadable::subscribe(definitions) {
+            return Self::Reloadable(reloadable);
         }
-        Self::Fixed(policy_of(pieces))
+        Self::Fixed(policy_of(definitions))
     }
 
     #[inline(always)]
-    pub(super) fn load(&self) -> Loaded<'_> {
+    pub(super) fn load(&self) -> PolicyGuard<'_> {
         match self {
-            Self::Fixed(policy) => Loaded::Fixed(policy),
+            Self::Fixed(policy) => PolicyGuard::Fixed(policy),
             #[cfg(feature = "serde")]
-            Self::Live(live) => Loaded::Live(live.policy.load()),
+            Self::Reloadable(reloadable) => PolicyGuard::Reloadable(reloadable.policy.load()),
         }
     }
 }
 
-impl Deref for Loaded<'_> {
+impl Deref for PolicyGuard<'_> {
     type Target = Arc<Policy>;
 
     #[inline(always)]
@@ -84,7 +84,7 @@ impl Deref for Loaded<'_> {
         match self {
             Self::Fixed(policy) => policy,
             #[cfg(feature = "serde")]
-            Self::Live(policy) => policy,
+            Self::Reloadable(policy) => policy,
         }
     }
 }

@@ -9,32 +9,32 @@ use super::job::Job;
 use crate::store::redis::script::Call;
 
 /// They wait for as long as an outage lasts, so only their number bounds their memory.
-const MAX_OWED: usize = 262_144;
+const MAX_CORRECTIONS: usize = 262_144;
 
 #[derive(Default)]
-pub(super) struct Owed {
+pub(super) struct Corrections {
     jobs: VecDeque<Job>,
     /// How many have ever left.
     taken: u64,
     /// By the hash of a key: how many must have left for all of that key's to have.
-    clear_at: HashMap<u64, u64>,
+    last_position: HashMap<u64, u64>,
 }
 
-impl Owed {
+impl Corrections {
     pub(super) fn len(&self) -> usize {
         self.jobs.len()
     }
 
     fn hash(&self, key: &str) -> u64 {
-        self.clear_at.hasher().hash_one(key)
+        self.last_position.hasher().hash_one(key)
     }
 
     /// Queues a job, or gives it back if there are too many.
     pub(super) fn push(&mut self, job: Job) -> Option<Job> {
-        if self.len() >= MAX_OWED {
+        if self.len() >= MAX_CORRECTIONS {
             return Some(job);
         }
-        self.clear_at.insert(self.hash(job.call.key()), self.taken + self.len() as u64 + 1);
+        self.last_position.insert(self.hash(job.call.key()), self.taken + self.len() as u64 + 1);
         self.jobs.push_back(job);
         None
     }
@@ -43,8 +43,8 @@ impl Owed {
         let job = self.jobs.pop_front()?;
         self.taken += 1;
         let hash = self.hash(job.call.key());
-        if self.clear_at.get(&hash) == Some(&self.taken) {
-            self.clear_at.remove(&hash);
+        if self.last_position.get(&hash) == Some(&self.taken) {
+            self.last_position.remove(&hash);
         }
         Some(job)
     }
@@ -52,7 +52,9 @@ impl Owed {
     /// A mark for [`Self::has_passed`], after all that is owed to the keys of `call` by now.
     pub(super) fn mark_for(&self, call: &Call) -> u64 {
         let keys = call.requests.iter().filter(|_| !self.jobs.is_empty());
-        keys.filter_map(|(key, _)| self.clear_at.get(&self.hash(key)).copied()).max().unwrap_or(0)
+        keys.filter_map(|(key, _)| self.last_position.get(&self.hash(key)).copied())
+            .max()
+            .unwrap_or(0)
     }
 
     pub(super) fn has_passed(&self, mark: u64) -> bool {
@@ -65,14 +67,14 @@ impl Owed {
 
     pub(super) fn take_all(&mut self) -> impl Iterator<Item = Job> + use<> {
         self.taken += self.len() as u64;
-        self.clear_at = HashMap::default();
+        self.last_position = HashMap::default();
         std::mem::take(&mut self.jobs).into_iter()
     }
 
     pub(super) fn shrink_if_empty(&mut self, capacity: usize) {
         if self.jobs.is_empty() {
             self.jobs.shrink_to(capacity);
-            self.clear_at.shrink_to(capacity);
+            self.last_position.shrink_to(capacity);
         }
     }
 }

@@ -4,26 +4,26 @@ use http::{HeaderMap, request};
 
 use super::Headers;
 use super::admission::Admission;
-use super::respond::report::{self, Brief, Report};
+use super::respond::report::{self, CompactReport, Report};
 use super::respond::{caching, headers};
 use crate::limiter::Group;
 
 /// It is small, because it is copied with the response's future.
-pub(super) enum Sequel {
+pub(super) enum AfterResponse {
     Nothing,
     /// Headers that need no box and nothing of the charge.
     OneReport {
-        report: Brief,
-        allows_guessing: bool,
+        report: CompactReport,
+        allows_heuristic_caching: bool,
     },
     Reports {
         reports: Vec<Report<'static>>,
-        allows_guessing: bool,
+        allows_heuristic_caching: bool,
     },
-    More(Box<Admission>),
+    Admission(Box<Admission>),
 }
 
-impl Sequel {
+impl AfterResponse {
     /// The headers of an admitted group, if all of its limits have theirs ready-made.
     #[inline(always)]
     pub(super) fn headers(
@@ -31,32 +31,34 @@ impl Sequel {
         group: &Group,
         style: impl Fn(usize) -> Headers,
     ) -> Option<Self> {
-        let allows_guessing = caching::allows_guessing(request);
+        let allows_heuristic_caching = caching::allows_heuristic_caching(request);
         if let [part] = group.parts()
-            && let Some(report) = Brief::of(part, style(part.origin))
+            && let Some(report) = CompactReport::of(part, style(part.member_index))
         {
-            return Some(Self::OneReport { report, allows_guessing });
+            return Some(Self::OneReport { report, allows_heuristic_caching });
         }
-        Some(Self::Reports { reports: report::lasting(group, style)?, allows_guessing })
+        Some(Self::Reports { reports: report::owned(group, style)?, allows_heuristic_caching })
     }
 
     #[inline(always)]
     pub(super) fn write_headers(&mut self, response: &mut HeaderMap) {
         match self {
-            Self::OneReport { report, allows_guessing } => {
-                headers::write_unless_shared(&mut [report.expand()], *allows_guessing, response)
+            Self::OneReport { report, allows_heuristic_caching } => headers::write_unless_shared(
+                &mut [report.expand()],
+                *allows_heuristic_caching,
+                response,
+            ),
+            Self::Reports { reports, allows_heuristic_caching } => {
+                headers::write_unless_shared(reports, *allows_heuristic_caching, response)
             }
-            Self::Reports { reports, allows_guessing } => {
-                headers::write_unless_shared(reports, *allows_guessing, response)
-            }
-            Self::Nothing | Self::More(_) => {}
+            Self::Nothing | Self::Admission(_) => {}
         }
     }
 
     #[inline]
     pub(super) fn take_admission(&mut self) -> Option<Box<Admission>> {
         match std::mem::replace(self, Self::Nothing) {
-            Self::More(admission) => Some(admission),
+            Self::Admission(admission) => Some(admission),
             _ => None,
         }
     }

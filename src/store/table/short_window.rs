@@ -6,20 +6,20 @@
 use super::sketch::Sketch;
 use crate::quota::Nanos;
 
-pub(super) struct Recent {
+pub(super) struct ShortWindow {
     /// How far back this looks.
     pub(super) span: Nanos,
     opened: Nanos,
     /// When `current` was empty. It takes evictions for one span, and `previous` has the span before.
-    turned: Nanos,
+    rotated_at: Nanos,
     current: Sketch,
     previous: Sketch,
 }
 
-impl Recent {
+impl ShortWindow {
     pub(super) fn new(span: Nanos, now: Nanos, bytes: usize) -> Self {
         let (current, previous) = (Sketch::new(bytes / 2), Sketch::new(bytes / 2));
-        Self { span, opened: now, turned: now, current, previous }
+        Self { span, opened: now, rotated_at: now, current, previous }
     }
 
     pub(super) fn sketches(&mut self) -> [&mut Sketch; 2] {
@@ -32,7 +32,7 @@ impl Recent {
 
     /// The most units of this key that are younger than the span. `None` in the first span.
     pub(super) fn count(&self, hash: u64, now: Nanos) -> Option<u64> {
-        let count = match (now - self.turned) / self.span {
+        let count = match (now - self.rotated_at) / self.span {
             0 => self.current.count(hash).saturating_add(self.previous.count(hash)),
             1 => self.current.count(hash),
             _ => 0,
@@ -45,12 +45,12 @@ impl Recent {
         if latest + self.span <= now {
             return;
         }
-        let turns = (now - self.turned) / self.span;
-        for _ in 0..turns.min(2) {
+        let rotations = (now - self.rotated_at) / self.span;
+        for _ in 0..rotations.min(2) {
             std::mem::swap(&mut self.current, &mut self.previous);
             self.current.clear();
         }
-        self.turned += turns * self.span;
+        self.rotated_at += rotations * self.span;
         self.current.add(hash, units);
     }
 }

@@ -14,29 +14,29 @@ use tokio::task::JoinSet;
 const MIN_REPLIES_TO_MOVE: u32 = 4;
 
 /// What a guest's task is given.
-pub(super) struct Invitation {
-    stands: Weak<()>,
+pub(super) struct TaskToken {
+    alive: Weak<()>,
     pub(super) waker: Arc<AtomicWaker>,
 }
 
-impl Invitation {
+impl TaskToken {
     /// Once this is false, the task must leave the session alone.
-    pub(super) fn stands(&self) -> bool {
-        self.stands.strong_count() > 0
+    pub(super) fn is_valid(&self) -> bool {
+        self.alive.strong_count() > 0
     }
 }
 
 #[derive(Default)]
-pub(super) struct Host {
-    guest: Option<Guest>,
+pub(super) struct Placement {
+    caller_task: Option<CallerTask>,
     /// Those of the current tick.
     callers: Callers,
 }
 
-struct Guest {
+struct CallerTask {
     runtime: Id,
     waker: Arc<AtomicWaker>,
-    _invited: Arc<()>,
+    _keeps_token_valid: Arc<()>,
     _task: JoinSet<()>,
 }
 
@@ -49,9 +49,9 @@ enum Callers {
     Mixed,
 }
 
-impl Host {
-    pub(super) fn is_away(&self) -> bool {
-        self.guest.is_some()
+impl Placement {
+    pub(super) fn is_on_caller_runtime(&self) -> bool {
+        self.caller_task.is_some()
     }
 
     /// Takes note of the calling thread's runtime. Returns whether that brought the session home.
@@ -63,32 +63,38 @@ impl Host {
             (Callers::One(earlier), _) if Some(earlier.id()) == id => {}
             _ => self.callers = Callers::Mixed,
         }
-        self.guest.take_if(|guest| Some(guest.runtime) != id).is_some()
+        self.caller_task.take_if(|caller_task| Some(caller_task.runtime) != id).is_some()
     }
 
-    pub(super) fn guest_waker(&self) -> Option<&Arc<AtomicWaker>> {
-        self.guest.as_ref().map(|guest| &guest.waker)
+    pub(super) fn caller_task_waker(&self) -> Option<&Arc<AtomicWaker>> {
+        self.caller_task.as_ref().map(|caller_task| &caller_task.waker)
     }
 
     /// Ends a tick that brought this many `replies`. `task` makes the guest's task, if one is due.
-    pub(super) fn review<F>(&mut self, replies: u32, task: impl FnOnce(Invitation) -> F)
+    pub(super) fn end_tick<F>(&mut self, replies: u32, task: impl FnOnce(TaskToken) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
         match std::mem::take(&mut self.callers) {
-            _ if replies == 0 => self.go_home(),
-            Callers::One(runtime) if !self.is_away() && replies >= MIN_REPLIES_TO_MOVE => {
-                let (waker, _invited, mut _task) = (Arc::default(), Arc::new(()), JoinSet::new());
-                let invitation =
-                    Invitation { stands: Arc::downgrade(&_invited), waker: Arc::clone(&waker) };
-                _task.spawn_on(task(invitation), &runtime);
-                self.guest = Some(Guest { runtime: runtime.id(), waker, _invited, _task });
+            _ if replies == 0 => self.move_to_client_thread(),
+            Callers::One(runtime)
+                if !self.is_on_caller_runtime() && replies >= MIN_REPLIES_TO_MOVE =>
+            {
+                let (waker, _keeps_token_valid, mut _task) =
+                    (Arc::default(), Arc::new(()), JoinSet::new());
+                let token = TaskToken {
+                    alive: Arc::downgrade(&_keeps_token_valid),
+                    waker: Arc::clone(&waker),
+                };
+                _task.spawn_on(task(token), &runtime);
+                self.caller_task =
+                    Some(CallerTask { runtime: runtime.id(), waker, _keeps_token_valid, _task });
             }
             _ => {}
         }
     }
 
-    pub(super) fn go_home(&mut self) {
-        self.guest = None;
+    pub(super) fn move_to_client_thread(&mut self) {
+        self.caller_task = None;
     }
 }

@@ -13,7 +13,7 @@ pub(super) struct Ticks(Interval);
 
 impl Ticks {
     /// Ticks that are fine enough to measure `limit`. The first comes at once.
-    pub(super) fn within(limit: Duration) -> Self {
+    pub(super) fn for_limit(limit: Duration) -> Self {
         let mut ticks =
             tokio::time::interval((limit / 10).clamp(Duration::from_millis(1), MAX_TICK));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -28,9 +28,12 @@ impl Ticks {
 }
 
 /// The output of `step`, unless that takes longer than `limit`.
-pub(super) async fn within<T>(limit: Duration, step: impl Future<Output = T>) -> Option<T> {
+pub(super) async fn timeout_in_ticks<T>(
+    limit: Duration,
+    step: impl Future<Output = T>,
+) -> Option<T> {
     let run_out = async {
-        let (mut ticks, mut waited) = (Ticks::within(limit), Duration::ZERO);
+        let (mut ticks, mut waited) = (Ticks::for_limit(limit), Duration::ZERO);
         while waited <= limit {
             waited += ticks.next().await;
         }

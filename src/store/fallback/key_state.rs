@@ -1,14 +1,14 @@
 //! What a replica knows of one key, and how that meets Redis's answers.
 
-use super::{Heard, LocalCheck, Micros, Sighting, Verdict};
+use super::{LocalCheck, LogVersion, Micros, RedisAnswer, StampedDecision};
 use crate::decision::Tally;
-use crate::log::{Estimate, Log, Stamp, Summary, Weight};
+use crate::log::{EvictedBound, Log, Stamp, Summary, Weight};
 use crate::quota::{Nanos, Window};
 use crate::store::table::Expiring;
 use crate::{Decision, Quota};
 
 #[derive(Default)]
-pub(super) struct Known {
+pub(super) struct KeyState {
     /// This replica's own admissions.
     pub(super) log: Log,
     refusal: Refusal,
@@ -32,27 +32,27 @@ struct Refusal {
     seen: Micros,
 }
 
-impl Known {
+impl KeyState {
     /// Whether this sighting is the first sign that Redis's log has gone early, with no reset.
-    pub(super) fn notices_loss(&self, sighting: Sighting) -> bool {
-        self.is_new_log(sighting)
-            && !sighting.follows_reset
-            && (self.incomplete_until..self.expected_until).contains(&sighting.time)
+    pub(super) fn detects_lost_log(&self, version: LogVersion) -> bool {
+        self.is_new_log(version)
+            && !version.follows_reset
+            && (self.incomplete_until..self.expected_until).contains(&version.time)
     }
 
-    pub(super) fn cover_loss(&mut self) {
+    pub(super) fn mark_log_lost(&mut self) {
         self.incomplete_until = self.expected_until;
     }
 
-    pub(super) fn decide_alone(&mut self, check: &LocalCheck, now: Nanos) -> Verdict {
-        self.log.age(&check.quota, now);
+    pub(super) fn decide_alone(&mut self, check: &LocalCheck, now: Nanos) -> StampedDecision {
+        self.log.advance_under(&check.quota, now);
         let decision = Decision::from_tallies(&check.quota, check.cost, self.tallies(check, now));
         self.apply_ban(&check.quota, decision, now)
     }
 
     pub(super) fn record(&mut self, LocalCheck { quota, cost, .. }: &LocalCheck, now: Nanos) {
-        self.log.age(quota, now);
-        self.log.force_record(quota, *cost, now);
+        self.log.advance_under(quota, now);
+        self.log.record_uncapped(quota, *cost, now);
         self.refusal.used = self.refusal.used.saturating_add(*cost);
     }
 
@@ -60,33 +60,33 @@ impl Known {
         self.refusal.used = self.refusal.used.saturating_sub(self.log.refund(stamp, cost, now));
     }
 
-    fn is_new_log(&self, sighting: Sighting) -> bool {
-        self.generation != 0 && self.generation != sighting.generation && self.seen <= sighting.time
+    fn is_new_log(&self, version: LogVersion) -> bool {
+        self.generation != 0 && self.generation != version.generation && self.seen <= version.time
     }
 
     /// Follows Redis from one log to the next. Returns whether its log has all that is known here.
     pub(super) fn observe(
         &mut self,
-        &Heard { sighting, ban_left, .. }: &Heard<'_>,
+        &RedisAnswer { version, ban_left, .. }: &RedisAnswer<'_>,
         now: Nanos,
     ) -> bool {
-        let is_news = self.seen < sighting.time;
-        if self.is_new_log(sighting) {
-            if sighting.follows_reset {
+        let is_newer = self.seen < version.time;
+        if self.is_new_log(version) {
+            if version.follows_reset {
                 self.reset(None, now);
-            } else if sighting.time < self.incomplete_until {
+            } else if version.time < self.incomplete_until {
                 self.incomplete_until = self.expected_until;
             }
         }
-        if self.seen <= sighting.time {
-            (self.generation, self.seen) = (sighting.generation, sighting.time);
+        if self.seen <= version.time {
+            (self.generation, self.seen) = (version.generation, version.time);
         }
-        let is_complete = self.incomplete_until <= sighting.time;
-        if is_complete && is_news {
+        let is_complete = self.incomplete_until <= version.time;
+        if is_complete && is_newer {
             self.log.lift_ban();
         }
         self.log.ban_for(ban_left, now);
-        self.expect(sighting.time, ban_left.as_nanos() as Nanos);
+        self.expect(version.time, ban_left.as_nanos() as Nanos);
         is_complete
     }
 
@@ -95,14 +95,19 @@ impl Known {
         self.expected_until = self.expected_until.max(time + length / 1_000);
     }
 
-    pub(super) fn confirm(&mut self, check: &LocalCheck, heard: &Heard<'_>, now: Nanos) -> Verdict {
-        let (LocalCheck { quota, cost, .. }, time) = (check, heard.sighting.time);
-        let is_complete = self.observe(heard, now);
-        self.log.age(quota, now);
+    pub(super) fn reconcile(
+        &mut self,
+        check: &LocalCheck,
+        from_redis: &RedisAnswer<'_>,
+        now: Nanos,
+    ) -> StampedDecision {
+        let (LocalCheck { quota, cost, .. }, time) = (check, from_redis.version.time);
+        let is_complete = self.observe(from_redis, now);
+        self.log.advance_under(quota, now);
         let decision = Decision::from_tallies(
             quota,
             *cost,
-            self.joint_tallies(check, heard, is_complete, now),
+            self.combined_tallies(check, from_redis, is_complete, now),
         );
         // Other replicas can free their slots at any moment, so a refusal for those proves nothing.
         if decision.retry_after().is_some() && !quota.is_in_flight() {
@@ -110,14 +115,14 @@ impl Known {
             self.expect(time, decision.wait);
         }
         if is_complete {
-            Verdict::new(decision.with_ban(heard.ban_left), self.log.stamp(now))
+            StampedDecision::new(decision.with_ban(from_redis.ban_left), self.log.stamp(now))
         } else {
             self.apply_ban(quota, decision, now)
         }
     }
 
-    fn apply_ban(&mut self, quota: &Quota, decision: Decision, now: Nanos) -> Verdict {
-        Verdict::new(self.log.apply_ban(quota, decision, now), self.log.stamp(now))
+    fn apply_ban(&mut self, quota: &Quota, decision: Decision, now: Nanos) -> StampedDecision {
+        StampedDecision::new(self.log.apply_ban(quota, decision, now), self.log.stamp(now))
     }
 
     /// Records an admission, which Redis made at `time` unless this replica did.
@@ -130,7 +135,7 @@ impl Known {
         if *cost == 0 {
             return;
         }
-        self.log.force_record(quota, *cost, now);
+        self.log.record_uncapped(quota, *cost, now);
         if time.is_none_or(|time| self.refusal.seen < time) {
             self.refusal.admitted(quota, *cost, now);
         }
@@ -156,22 +161,22 @@ impl Known {
     }
 
     /// Redis's tallies, or the stricter of those and this replica's if its log is incomplete.
-    pub(super) fn joint_tallies(
+    pub(super) fn combined_tallies(
         &self,
         check: &LocalCheck,
-        heard: &Heard<'_>,
+        from_redis: &RedisAnswer<'_>,
         is_complete: bool,
         now: Nanos,
     ) -> impl Iterator<Item = Tally> {
         let mut own = self.tallies(check, now);
-        check.quota.windows().iter().zip(heard.tallies).map(move |(window, &shared)| {
+        check.quota.windows().iter().zip(from_redis.tallies).map(move |(window, &shared)| {
             let own = if is_complete { None } else { own.next() };
             own.map_or(shared, |own| stricter(window, check.cost, shared, own))
         })
     }
 
-    pub(super) fn reset(&mut self, estimate: Option<&Estimate>, now: Nanos) {
-        self.log.reset(estimate, now);
+    pub(super) fn reset(&mut self, evicted_bound: Option<&EvictedBound>, now: Nanos) {
+        self.log.reset(evicted_bound, now);
         *self = Self { log: std::mem::take(&mut self.log), ..Self::default() };
     }
 }
@@ -206,7 +211,7 @@ impl Refusal {
     }
 }
 
-impl Expiring for Known {
+impl Expiring for KeyState {
     fn heap_bytes(&self) -> usize {
         self.log.heap_bytes()
     }
@@ -235,7 +240,7 @@ impl Expiring for Known {
         Summary { units: own.units.max(*used), latest, retention }
     }
 
-    fn inherit(&mut self, estimate: Estimate) {
-        self.log.inherit(estimate);
+    fn inherit(&mut self, evicted_bound: EvictedBound) {
+        self.log.inherit(evicted_bound);
     }
 }

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use http::request;
 
 use super::Headers;
+use super::after_response::AfterResponse;
 use super::member::Member;
 use super::policy::{Policy, Verdict};
 use super::respond::caching;
-use super::respond::report::{self, Brief};
-use super::sequel::Sequel;
+use super::respond::report::{self, CompactReport};
 use crate::description::Description;
 use crate::limiter::Group;
 
@@ -28,8 +28,11 @@ pub(super) fn description(member: &Member) -> Option<&'static Description> {
 impl Policy {
     /// `None` if the request must take the general path, and then nothing has been done.
     #[inline(always)]
-    pub(super) fn judge_lone(self: &Arc<Self>, request: &mut request::Parts) -> Option<Verdict> {
-        let (description, member) = (self.lone?, &self.members()[0]);
+    pub(super) fn try_single_limit(
+        self: &Arc<Self>,
+        request: &mut request::Parts,
+    ) -> Option<Verdict> {
+        let (description, member) = (self.single_limit?, &self.members()[0]);
         let limiter = member.limiter.fast_path()?;
         let key = match member.extractor.extract(request) {
             Ok(key) => key,
@@ -43,23 +46,27 @@ impl Policy {
             answer => {
                 let mut group = Group::new();
                 group.add(&member.limiter, key).answer = Some(answer);
-                return Some(self.judge_refusal(request, &mut group));
+                return Some(self.refuse_off_the_fast_path(request, &mut group));
             }
         };
-        member.announce(request, (&description.name, 1), &decision);
+        member.report_decision(request, (&description.name, 1), &decision);
         request.extensions.insert(key);
         request.extensions.insert(decision);
         Some(Verdict::Pass(match member.headers {
-            Headers::None => Sequel::Nothing,
-            style => Sequel::OneReport {
-                report: Brief::new(description, &decision, style),
-                allows_guessing: caching::allows_guessing(request),
+            Headers::None => AfterResponse::Nothing,
+            style => AfterResponse::OneReport {
+                report: CompactReport::new(description, &decision, style),
+                allows_heuristic_caching: caching::allows_heuristic_caching(request),
             },
         }))
     }
 
     #[inline(never)]
-    fn judge_refusal(self: &Arc<Self>, request: &mut request::Parts, group: &mut Group) -> Verdict {
-        self.judge(request, group)
+    fn refuse_off_the_fast_path(
+        self: &Arc<Self>,
+        request: &mut request::Parts,
+        group: &mut Group,
+    ) -> Verdict {
+        self.apply_decisions(request, group)
     }
 }

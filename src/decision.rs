@@ -31,7 +31,7 @@ pub struct Decision {
     pub(crate) window: Nanos,
     pub(crate) remaining: u64,
     pub(crate) wait: Nanos,
-    /// A bit for each window that refused, shortest first, and the flags below. A `u64`, to
+    /// One bit for each window that refused, shortest first, and then the flags below. A `u64`, to
     /// avoid a store-forwarding stall.
     pub(crate) flags: u64,
 }
@@ -40,13 +40,14 @@ const NEVER_FITS: u64 = 1 << Quota::MAX_WINDOWS;
 const STORE_DOWN: u64 = NEVER_FITS << 1;
 const STORE_BUSY: u64 = NEVER_FITS << 2;
 const BANNED: u64 = NEVER_FITS << 3;
-/// For the metrics only. A custom store cannot set it, so it makes no two decisions differ.
+/// This refusal started a ban. Only the metrics read it, and `PartialEq` ignores it, since a custom
+/// store cannot set it.
 const STARTS_BAN: u64 = NEVER_FITS << 4;
-/// For waiters only: other replicas may hold units that they will return before the wait is over.
+/// Other replicas may return prefetched units before the wait is over, so a waiter should poll.
 const MAY_END_EARLY: u64 = NEVER_FITS << 5;
 const LOCAL: u64 = STORE_DOWN | STORE_BUSY;
 
-/// Nobody knows when a slot in flight will be free.
+/// The wait to advise for a slot in flight, since the real one cannot be known.
 const IN_FLIGHT_WAIT: Nanos = 1_000_000_000;
 
 /// What a store found in one window, before it charged the request.
@@ -121,7 +122,8 @@ impl Decision {
         Self { remaining: 0, wait, flags: self.flags | BANNED, ..self }
     }
 
-    /// A refusal by the quota's window at `index`, whose room goes to those who wait for it.
+    /// Turns this into a refusal by the window at `index`, because waiters ahead will take its
+    /// room.
     pub(crate) fn behind_others(self, quota: &Quota, index: usize, wait: Nanos) -> Self {
         let window = &quota.windows()[index];
         let (length, wait) = match self.window {
@@ -133,7 +135,7 @@ impl Decision {
         Self { limit: window.limit, window: length, remaining: 0, wait, flags }
     }
 
-    /// This decision for a `cost` that fitted, but was not charged or has been taken back.
+    /// Adds `cost` back to `remaining`, for a request that fitted but ended up not being charged.
     pub(crate) fn uncharged(self, cost: u64) -> Self {
         let unspent = if self.is_allowed() { cost } else { 0 };
         Self { remaining: self.remaining.saturating_add(unspent), ..self }
@@ -147,7 +149,8 @@ impl Decision {
         own.map(|(_, decision)| decision).max_by_key(Self::importance)
     }
 
-    /// Sorts the decisions of a group so that the one that matters is the greatest.
+    /// A sort key. The greatest is the decision that a group reports: the longest wait among
+    /// refusals, or else the least room.
     #[inline]
     pub(crate) fn importance(&self) -> impl Ord + use<> {
         let lack_of_room = if self.is_allowed() { u64::MAX - self.remaining } else { 0 };
@@ -226,7 +229,7 @@ impl Decision {
         Self { flags: self.flags | if starts && self.is_banned() { STARTS_BAN } else { 0 }, ..self }
     }
 
-    /// Marks a refusal as one that counts units which were taken ahead.
+    /// Marks a refusal that may be due to prefetched units, which can come back early.
     #[cfg(feature = "redis")]
     pub(crate) fn marked_may_end_early(self) -> Self {
         let is_for_room = self.retry_after().is_some() && !self.is_banned();
@@ -237,7 +240,7 @@ impl Decision {
         self.flags & MAY_END_EARLY != 0
     }
 
-    /// This decision for later requests, which start no ban.
+    /// For a cached refusal, so that the metrics count its ban only once.
     #[cfg(feature = "redis")]
     pub(crate) fn without_starting_ban(self) -> Self {
         Self { flags: self.flags & !STARTS_BAN, ..self }
@@ -252,7 +255,7 @@ impl Decision {
         self.flags & NEVER_FITS != 0
     }
 
-    /// Whether anything is known of when room returns.
+    /// Whether there is a reset time to put in the headers.
     pub(crate) fn has_reset(&self) -> bool {
         !self.never_fits() && self.wait > 0
     }

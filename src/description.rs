@@ -1,6 +1,7 @@
-//! What a response says of a limiter, ready-made and never freed.
+//! Pre-rendered header text for a limiter's name and quota.
 //!
-//! A request can then carry it to its response with no allocation and no reference count.
+//! Each description is leaked, so a request can carry it to its response as a `&'static`, with no
+//! allocation and no reference count.
 
 use std::sync::{LazyLock, Mutex};
 
@@ -9,7 +10,7 @@ use http::HeaderValue;
 
 use crate::Quota;
 
-/// Past this many different names and quotas in one process, limiters go without.
+/// Bounds the leak. Limiters beyond it render their headers for each response.
 const MAX_KEPT: usize = 10_000;
 
 pub(crate) struct Description {
@@ -18,7 +19,6 @@ pub(crate) struct Description {
     pub(crate) header_parts: HeaderParts,
 }
 
-/// Parts of headers.
 pub(crate) struct HeaderParts {
     pub(crate) policy: Option<HeaderValue>,
     /// The quoted name of each window.
@@ -34,7 +34,7 @@ impl Description {
         type Kept = HashMap<(&'static str, &'static Quota), &'static Description>;
         static KEPT: LazyLock<Mutex<Kept>> = LazyLock::new(Mutex::default);
         let mut kept = KEPT.lock().ok()?;
-        // The keys are borrowed for less long here, so that these arguments can be looked up.
+        // Shortens the keys' `'static` lifetimes, so that borrowed arguments can be looked up.
         let known: &HashMap<(&str, &Quota), &'static Self> = &kept;
         if let Some(&known) = known.get(&(name, quota)) {
             return Some(known);

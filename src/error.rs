@@ -62,7 +62,7 @@ impl Error {
         self.kind
     }
 
-    /// The wait to advise, if this error passes by itself.
+    /// The `Retry-After` to send, if this error is transient.
     pub(crate) fn retry_after(&self) -> Option<Duration> {
         matches!(self.kind, ErrorKind::StoreBusy | ErrorKind::StoreUnavailable)
             .then_some(Self::RETRY_AFTER)

@@ -14,11 +14,12 @@ impl<T> Few<T> {
         self.push_with(|| item);
     }
 
-    /// Makes the item in its place, which spares a large one a copy.
+    /// Constructs the item in place, to avoid copying a large one.
     #[inline(always)]
     pub(crate) fn push_with(&mut self, make: impl FnOnce() -> T) -> &mut T {
         match self {
-            // An assignment would build the item elsewhere first, to drop the old value.
+            // Plain assignment would build the item on the stack first. The old value is `Empty`,
+            // so forgetting it leaks nothing.
             Self::Empty => std::mem::forget(std::mem::replace(self, Self::One(make()))),
             Self::Several(items) if items.len() < items.capacity() => items.push(make()),
             _ => self.push_another(make()),
@@ -27,7 +28,7 @@ impl<T> Few<T> {
         &mut self[last]
     }
 
-    /// Makes room in an empty list, which spares its first item a move.
+    /// Allocates up front for several items, so that the first is not moved to the heap later.
     #[inline]
     pub(crate) fn reserve(&mut self, items: usize) {
         if items > 1 && matches!(self, Self::Empty) {

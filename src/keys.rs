@@ -50,7 +50,7 @@ enum Kind {
 
 const VALUE_BYTES: usize = 15;
 const VALUE_BITS: u32 = 120;
-/// No kind has this bit.
+/// Marks the key of a log of slots in flight. No `Kind` sets this bit.
 const IN_FLIGHT: u128 = 1 << 127;
 
 impl Key {
@@ -106,7 +106,8 @@ impl Key {
         Self::digest(Kind::LongIpv6, &bytes)
     }
 
-    /// This key as found by the `place`th fallback of an `.or(..)`.
+    /// Separates a key from the `place`th fallback of an `.or(..)` from the same value found by
+    /// another extractor. Addresses and the global key stay as they are.
     pub(crate) fn into_fallback(self, place: u64) -> Self {
         let kind = (self.0 >> VALUE_BITS) as u8;
         let is_address = (Kind::Ipv4 as u8..=Kind::LongIpv6 as u8).contains(&kind);
@@ -117,14 +118,14 @@ impl Key {
         }
     }
 
-    /// Names the log of this key's slots in flight, which is not that of its windows.
+    /// The key under which slots in flight are counted, apart from this key's windows.
     #[inline]
     pub(crate) fn in_flight(self) -> Self {
         Self(self.0 | IN_FLIGHT)
     }
 }
 
-/// Undoes the mapping of dual-stack sockets, and that of NAT64's well-known prefix.
+/// Extracts the IPv4 address from `::ffff:a.b.c.d` (dual-stack) and `64:ff9b::a.b.c.d` (NAT64).
 #[inline]
 fn unwrap_ipv4(address: IpAddr) -> IpAddr {
     match address {

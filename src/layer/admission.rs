@@ -14,7 +14,7 @@ use crate::limiter::{Boxed, Group, Part};
 ///
 /// Dropping it settles, so that happens however the request ends.
 pub(super) struct Admission {
-    /// Only where `style` does not say all, because threads contend for its reference count.
+    /// `None` if `style` is all that the response needs, which saves a contended reference count.
     policy: Option<Arc<Policy>>,
     style: Headers,
     allows_heuristic_caching: bool,
@@ -35,7 +35,7 @@ impl Admission {
             _ => (Headers::None, Some(policy.clone())),
         };
         let allows_heuristic_caching = caching::allows_heuristic_caching(request);
-        // With the box made first, the charge is copied straight into it.
+        // Allocating first lets the group be written straight into the box, with one copy less.
         Box::write(
             Box::new_uninit(),
             Self { policy, style, allows_heuristic_caching, group: group.take(), meter },
@@ -79,7 +79,7 @@ impl Admission {
         headers::write_unless_shared(&mut reports, self.allows_heuristic_caching, response);
     }
 
-    /// Whether it must last until the response's body ends.
+    /// Whether it must be kept until the response's body ends, to settle or to free slots.
     #[inline]
     pub(super) fn outlives_headers(&self) -> bool {
         self.meter.is_some() || self.group.has_open_parts()

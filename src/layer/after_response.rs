@@ -8,10 +8,10 @@ use super::respond::report::{self, CompactReport, Report};
 use super::respond::{caching, headers};
 use crate::limiter::Group;
 
-/// It is small, because it is copied with the response's future.
+/// Kept small, because it is moved with the response's future.
 pub(super) enum AfterResponse {
     Nothing,
-    /// Headers that need no box and nothing of the charge.
+    /// One limit's headers, which need no allocation.
     OneReport {
         report: CompactReport,
         allows_heuristic_caching: bool,

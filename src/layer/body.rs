@@ -23,7 +23,8 @@ pin_project! {
     #[project = SourceProjection]
     #[derive(Debug)]
     enum Source<B> {
-        // The body is dropped first, because that may set the meter.
+        // Field order matters: dropping the body may set the meter, so it goes before the
+        // admission.
         Inner { #[pin] body: B, admission: Option<Box<Admission>> },
         Own { unsent: Bytes },
     }

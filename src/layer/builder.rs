@@ -47,7 +47,7 @@ pub struct SlidingWindowLayer(Arc<Blueprint>);
 #[derive(Clone)]
 struct Blueprint {
     definitions: Vec<Definition>,
-    /// Made on first use, so that each setting need not index the routes anew.
+    /// Built on first use, so that each builder call does not index the routes again.
     policy: OnceLock<PolicyHandle>,
 }
 

@@ -1,4 +1,4 @@
-//! What a layer is made of, and the policy that its services get from that.
+//! A layer's definitions, in code or from rules, and the policy that is built from them.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -37,7 +37,8 @@ impl Definition {
 }
 
 pub(super) fn policy_of(definitions: &[Definition]) -> Arc<Policy> {
-    // Rules count as joined however many limits they have, so that a reload breaks no handler.
+    // Rules always count as joined, so that a reload down to one limit does not take `Decisions`
+    // away from handlers.
     let is_joined = !matches!(definitions, [Definition::Code(_)]);
     Arc::new(Policy::new(definitions.iter().flat_map(Definition::members).collect(), is_joined))
 }
@@ -50,7 +51,7 @@ pub(super) enum PolicyHandle {
     Reloadable(Arc<Reloadable>),
 }
 
-/// One request's view of it.
+/// The policy that one request keeps to, even if a reload happens meanwhile.
 pub(super) enum PolicyGuard<'a> {
     Fixed(&'a Arc<Policy>),
     #[cfg(feature = "serde")]

@@ -34,8 +34,9 @@ pin_project! {
     #[project = StateProjection]
     enum State<S, B, F, ResBody> {
         Deciding { decided: Deciding, waiting: Option<Box<PendingRequest<S, B>>> },
+        // Admitted after being held, and now waiting for the inner service to be ready.
         Readying { group: Box<RefundOnDrop>, waiting: Option<Box<PendingRequest<S, B>>> },
-        // The handler is dropped first, because that may set the meter.
+        // Field order matters: dropping the handler may set the meter, so it goes first.
         Called { #[pin] future: F, after_response: AfterResponse },
         Refunding { refunds: Boxed<Result<(), Error>>, waiting: Option<Box<Refunding<ResBody>>> },
         Refused { response: Option<Response<Bytes>> },

@@ -18,10 +18,10 @@ use crate::{Decision, Error, ErrorKind, KeyExtractor, Limiter, Quota};
 pub(super) struct Member {
     pub(super) limiter: Limiter,
     pub(super) extractor: Arc<dyn KeyExtractor>,
-    /// Each with the limiter that it has in place of the member's, if any.
+    /// Each route's pattern, and its own limiter if it has one.
     pub(super) routes: Vec<(Arc<Pattern>, Option<Limiter>)>,
     pub(super) routes_only: bool,
-    /// Whether each reading of a path has a key of its own. Otherwise the first one's serves for all.
+    /// Whether the key depends on the path, and so is extracted again for each reading of it.
     pub(super) keys_by_route: bool,
     pub(super) headers: Headers,
     pub(super) dry_run: bool,
@@ -66,8 +66,9 @@ impl Member {
         self.skip_if.is_some() || self.quota_fn.is_some() || self.cost_fn.is_some()
     }
 
-    /// Adds what a request asks of this limit, or of the chosen route's, if anything. `may_repeat` is
-    /// whether this member may have asked for the request already; then no log is charged twice.
+    /// Adds this member's limit, or the chosen route's, to `group`, unless the request is skipped.
+    /// `may_repeat` says that it may have been added for another reading of the path, and must then
+    /// be merged with that.
     #[inline(always)]
     pub(super) fn ask<'a>(
         &'a self,

@@ -1,3 +1,11 @@
+//! The HTTP middleware.
+//!
+//! The `builder` collects one `member` for each joined layer or rule, and turns them into a `policy`.
+//! For each request, the `service` has the `selector` put the limits that apply into a group, which
+//! the limiter decides. The policy then refuses the request, or passes it on with what is left to do
+//! (`after_response`): headers, and for an `admission` also refunds and settling. The `future` and the
+//! `body` carry that out.
+
 mod admission;
 mod after_response;
 mod body;

@@ -23,7 +23,7 @@ pub(super) struct Policy {
     /// There is at least one.
     members: Vec<Member>,
     selector: Option<Selector>,
-    /// Set if requests can take the fast path for a lone limit.
+    /// Set if requests can take the fast path in `single_limit.rs`.
     pub(super) single_limit: Option<&'static Description>,
     /// Whether handlers get [`Decisions`].
     is_joined: bool,
@@ -83,7 +83,8 @@ impl Policy {
         Some(self.fail(request, &self.members[member_index], error))
     }
 
-    /// Acts on a group that has been decided. If the response will need it, it is taken.
+    /// Turns a decided group into a refusal, or fills the request's extensions. The group's charges
+    /// are moved out if the response will need them.
     #[inline]
     pub(super) fn apply_decisions(
         self: &Arc<Self>,
@@ -173,7 +174,8 @@ impl Policy {
         Verdict::Refuse(response)
     }
 
-    /// What each of the layer's own answers goes through. Fields that the hook sets stay.
+    /// Runs the refusal hook, and adds the headers that every refusal has, unless the hook has set
+    /// them.
     #[inline(always)]
     fn finish(
         &self,

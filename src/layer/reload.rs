@@ -17,7 +17,7 @@ use crate::{Error, Limiter, Rules, SlidingWindowLayer, Store, key, telemetry};
 
 /// The rules of a layer and of all its clones.
 struct SharedRules {
-    /// Lends its store to the limits.
+    /// Supplies the store for the limits.
     template: Limiter,
     loaded: ArcSwap<LoadedRules>,
     policies: Mutex<Vec<Weak<Reloadable>>>,
@@ -30,14 +30,14 @@ struct LoadedRules {
     registered: Registered,
 }
 
-/// Rules as a piece of a layer, with the settings that the program has made since.
+/// Rules as part of a layer, with the builder calls to apply again after each reload.
 #[derive(Clone)]
 pub(super) struct FromRules {
     shared: Arc<SharedRules>,
     pub(super) settings: Vec<Setting>,
 }
 
-/// A policy that is made anew when any of its pieces is reloaded.
+/// A policy that is rebuilt whenever any of its rules are reloaded.
 pub(super) struct Reloadable {
     definitions: Vec<Definition>,
     pub(super) policy: ArcSwap<Policy>,
@@ -117,7 +117,8 @@ fn shared_rules(definitions: &[Definition]) -> impl Iterator<Item = &SharedRules
     })
 }
 
-/// One policy can follow several sources, so all changes take turns. No request takes this lock.
+/// One global lock for all reloads, since a policy can depend on several sets of rules. No request
+/// takes it.
 fn reload_lock() -> MutexGuard<'static, ()> {
     static RELOAD_LOCK: Mutex<()> = Mutex::new(());
     lock(&RELOAD_LOCK)
@@ -148,8 +149,8 @@ impl SharedRules {
 impl FromRules {
     pub(super) fn members(&self) -> Vec<Member> {
         let loaded = self.shared.loaded.load_full();
-        // This one matches no request and refuses none. It keeps a handler's `Meter` there, whichever
-        // limits go.
+        // A member that matches no request. It keeps the `Meter` in the extensions even if a reload
+        // removes every metered limit, so that handlers do not fail.
         let mut placeholder = Member::new(self.shared.template.clone(), Arc::new(key::Global));
         (placeholder.routes_only, placeholder.dry_run) = (true, true);
         placeholder.is_metered = loaded.registered.has_estimates();
@@ -166,7 +167,7 @@ impl FromRules {
 }
 
 impl Reloadable {
-    /// `None` if no piece has rules.
+    /// `None` if no definition comes from rules.
     pub(super) fn subscribe(definitions: &[Definition]) -> Option<Arc<Self>> {
         shared_rules(definitions).next()?;
         let _reloading = reload_lock();

@@ -8,11 +8,11 @@ use super::routes::{Route, Table, other_readings};
 use crate::limiter::Group;
 use crate::{Error, ErrorKind, Limiter};
 
-/// The place of the member that could not ask, and why.
+/// The index of the member that found no key, and the error.
 pub(super) type Failure = (usize, Error);
 
 pub(super) struct Selector {
-    /// The routes of all members, each owned by its member's place.
+    /// The routes of all members. A route's owner is its member's index.
     routes: Table<Option<Limiter>>,
     /// The members that also apply where none of their routes does.
     everywhere: Vec<usize>,
@@ -20,10 +20,10 @@ pub(super) struct Selector {
     expected_limits: usize,
 }
 
-/// A member's place, and the limiter of its route if that has one of its own.
+/// A member's index, and the limiter of its route if that has one of its own.
 pub(super) type Choice<'a> = (usize, Option<&'a Limiter>);
 
-/// One request, on its way through the readings of its path.
+/// The state of one request while each reading of its path is tried.
 struct Selection<'a, 'b> {
     members: &'a [Member],
     group: &'b mut Group<'a>,
@@ -95,7 +95,7 @@ impl Selector {
         }
     }
 
-    /// Asks for the path that `request` now has.
+    /// Adds the limits that match the request's current URI, which may be one of its readings.
     #[inline(always)]
     fn ask_all<'a>(
         &'a self,
@@ -146,9 +146,12 @@ impl<'a> Selection<'a, '_> {
         })
     }
 
-    /// The service may trim a last slash, so a hook that singles out `/login` must hold for `/login/`.
-    /// What it says of all other paths must not, or it could never single out `/health/`. A made-up
-    /// path beside the trimmed one tells the two apart.
+    /// Charges `/login/` as `/login` too, if a hook singles `/login` out, since the service may
+    /// trim the slash.
+    ///
+    /// A hook's default answer must not be carried over like that, or a `skip_if` for `/health/`
+    /// would be undone by `/health`. So the hook is also asked about the made-up `/login~`. If that
+    /// gets the same answer as `/login`, the answer is only its default.
     #[inline(never)]
     fn ask_trimmed(
         &mut self,

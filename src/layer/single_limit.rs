@@ -14,7 +14,7 @@ use super::respond::report::{self, CompactReport};
 use crate::description::Description;
 use crate::limiter::Group;
 
-/// The limiter's description, if a policy of this member alone can take the fast path.
+/// The limiter's pre-rendered headers, if this member is simple enough for the fast path.
 pub(super) fn description(member: &Member) -> Option<&'static Description> {
     let is_plain = !member.has_hooks()
         && !member.routes_only

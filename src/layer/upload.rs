@@ -19,14 +19,15 @@ use tokio::time::timeout;
 
 use super::respond::rpc::GRPC_STATUS;
 
-/// Past any of these bounds, the server closes the connection. The times are those that nginx lingers.
+/// Past any of these bounds, the server closes the connection. The times are the defaults of
+/// nginx's `lingering_time` and `lingering_timeout`.
 const MAX_BYTES: usize = 16 << 20;
 const MAX_TIME: Duration = Duration::from_secs(30);
 const MAX_PAUSE: Duration = Duration::from_secs(5);
-/// A client that has asked for a go-ahead sends nothing, unless it has not waited for one.
+/// After `Expect: 100-continue`, a client either sends at once without waiting, or sends nothing.
 const MAX_PAUSE_WITHOUT_GO_AHEAD: Duration = Duration::from_millis(500);
 
-/// Rides in a response's extensions, which the server drops when it writes the status.
+/// Signals that the response's head has been written, since the server then drops its extensions.
 #[derive(Clone)]
 struct DropSignal {
     _until_dropped: Arc<oneshot::Sender<()>>,
@@ -47,7 +48,8 @@ fn needs_reading(request: &request::Parts, refusal: &HeaderMap) -> bool {
         // gRPC clients expect the reset.
         return !refusal.contains_key(GRPC_STATUS);
     }
-    // A call on its way out has a whole URL, and no framing yet.
+    // An outgoing client request has an absolute URI and no framing headers. It has no connection
+    // yet, so its body can just be dropped.
     request.uri.scheme().is_none()
         || [CONTENT_LENGTH, TRANSFER_ENCODING].iter().any(|name| request.headers.contains_key(name))
 }

@@ -76,7 +76,7 @@ impl Ask {
         usage.await.inspect_err(|error| limiter.0.counters.error(error.kind()))
     }
 
-    /// Makes the part in its place, since it is four times the size.
+    /// Constructs the part in place, to avoid copying it: it is four times the size of an ask.
     #[inline(always)]
     pub(super) fn add_to(self, group: &mut Group<'static>) {
         let part = group.parts.push_with(|| Part::new(Cow::Owned(self.limiter), self.key));

@@ -12,7 +12,7 @@ use super::{Group, Limiter};
 use crate::store::{Check, Receipt, Reply};
 use crate::{Decision, Error};
 
-/// Some of a group's parts, with a bit for each.
+/// A bit set over a group's parts.
 type PartSet = u32;
 
 const _: () = assert!(Limiter::MAX_GROUP <= PartSet::BITS as usize);
@@ -25,7 +25,7 @@ fn indices(mut set: PartSet) -> impl Iterator<Item = usize> {
     })
 }
 
-/// How far the asking has come.
+/// The state of a group whose batches are being sent.
 struct Progress {
     /// The batch of each part.
     batches: [PartSet; Limiter::MAX_GROUP],
@@ -36,7 +36,7 @@ struct Progress {
     replies: Vec<Reply<Answers>>,
 }
 
-/// Some groups look at all their batches before they charge any.
+/// Whether the group is peeking at all its batches, which some do before they charge any.
 #[derive(Clone, Copy, PartialEq)]
 enum Peek {
     NotStarted,
@@ -161,7 +161,7 @@ impl Group<'_> {
             while let Some(first) = indices(wave).next() {
                 let batch = progress.batches[first];
                 wave &= !batch;
-                // Once a limit has refused, the others are only looked at.
+                // Once a limit has refused, the others are only peeked at, for their waits.
                 match self.send(batch, may_charge && self.may_pass()) {
                     Reply::Ready(answers) => self.receive(batch, answers, progress),
                     later => {
@@ -173,7 +173,8 @@ impl Group<'_> {
         }
     }
 
-    /// Takes the batches that go next, all at once.
+    /// Picks the batches to send next, in parallel. One that is likely to refuse goes first and
+    /// alone, so that the others are not charged in vain.
     fn next_wave(&self, progress: &mut Progress) -> PartSet {
         if let Peek::Running { unpeeked } = &mut progress.peek {
             if *unpeeked != 0 {
@@ -199,10 +200,12 @@ impl Group<'_> {
     }
 
     fn should_peek_first(&self, progress: &Progress) -> bool {
-        // Of two batches that are likely to refuse, the first would hold room while the second does.
+        // If two batches are likely to refuse, charging the first could hold its room while the
+        // second refuses.
         let mut likely =
             progress.batches_in(progress.unasked).filter(|&it| self.has_just_refused(it));
-        // If one log is charged in several steps, only a look at their total gives the right wait.
+        // If one log is charged in several steps, only a peek at the total cost gives the right
+        // wait.
         let is_charged_apart =
             |at: usize| self.parts[at].is_repeat() && progress.batches[at] == 1 << at;
         likely.nth(1).is_some() || indices(progress.unasked).any(is_charged_apart)
@@ -286,7 +289,8 @@ impl Group<'_> {
     }
 }
 
-/// The store whose batch a part joins. A dry run stays apart, so that its refusal stops no other.
+/// The id of the store whose batch a part joins. A dry run gets a batch of its own, so that its
+/// refusal stops no other limit.
 fn atomic_store(part: &Part) -> Option<usize> {
     Some(part.limiter.0.store.extended().filter(|_| !part.is_dry_run)?.id())
 }

@@ -8,7 +8,7 @@ use crate::{Decision, Error, Key};
 /// Dropping it leaves its units charged, and frees its slots in flight.
 #[derive(Debug)]
 pub struct Charge(
-    /// Boxed, because a charge is moved several times.
+    /// Boxed, so that moving a charge is cheap.
     pub(super) Box<Group<'static>>,
 );
 

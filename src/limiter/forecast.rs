@@ -8,8 +8,8 @@ use crate::Decision;
 use crate::store::Reply;
 
 impl Group<'_> {
-    /// Answers for each part as if those who are `ahead` of it were admitted first, as soon as
-    /// they fit. It charges nothing.
+    /// Predicts each part's answer, assuming that the waiters `ahead` of it are admitted first,
+    /// each as soon as it fits. It charges nothing.
     pub(super) async fn forecast(&mut self, ahead: impl Fn(usize) -> Ahead) {
         let (mut owners, mut peeks) = (Vec::new(), Vec::new());
         for (at, part) in self.parts.iter().enumerate().filter(|(_, part)| !part.is_dry_run) {
@@ -34,9 +34,10 @@ impl Group<'_> {
     }
 }
 
-/// A window admits the same number of units in each of its lengths. So the turn comes some whole
-/// lengths after the time at which the rest would fit. That is exact for one window and equal
-/// costs, and otherwise the earliest that it can come.
+/// When the request's turn comes in one window. Under a queue, a window admits one limit's worth
+/// each round, which lasts as long as the window. So the wait is the full rounds ahead, plus the
+/// time until the remainder fits. That is exact for one window and equal costs, and otherwise a
+/// lower bound.
 fn turn_in(part: &Part, index: usize, ahead: Ahead) -> Reply<Decision> {
     let (quota, window, cost) = (*part.quota(), part.quota().windows()[index], part.total_cost());
     let left_over = ahead.common_cost.filter(|&it| it == cost).map_or(0, |it| window.limit % it);

@@ -15,7 +15,7 @@ pub(crate) struct Group<'a> {
     pub(super) parts: Few<Part<'a>>,
 }
 
-/// A group that has moved into the future of its decision.
+/// A future that owns a group, and returns it once it has been decided.
 pub(crate) type Deciding = Boxed<Group<'static>>;
 
 impl<'a> Group<'a> {
@@ -29,13 +29,13 @@ impl<'a> Group<'a> {
         self.parts.reserve(parts.min(Limiter::MAX_GROUP));
     }
 
-    /// [`Limiter::ask`], in place.
+    /// Adds a part for `limiter` and `key`, at a cost of 1.
     #[inline(always)]
     pub(crate) fn add(&mut self, limiter: &'a Limiter, key: Key) -> &mut Part<'a> {
         self.parts.push_with(|| Part::new(Cow::Borrowed(limiter), key)).refresh_quota()
     }
 
-    /// Moves all that this group holds to one that can outlive the borrow.
+    /// Moves the answers and charges to a group that owns its limiters, and so can be stored.
     #[inline(always)]
     pub(crate) fn take(&mut self) -> Group<'static> {
         let parts = match &mut *self.parts {
@@ -50,8 +50,8 @@ impl<'a> Group<'a> {
         &self.parts
     }
 
-    /// If the last part repeats what its layer has asked before, keeps one ask: the higher cost,
-    /// under both quotas.
+    /// If the same layer has already asked about the last part's log, merges the two: the higher
+    /// cost, under both quotas.
     pub(crate) fn merge_last_if_repeated(&mut self) {
         let Some((last, earlier)) = self.parts.split_last_mut() else { return };
         let is_same = |part: &&mut Part| {
@@ -92,7 +92,7 @@ impl<'a> Group<'a> {
         }))
     }
 
-    /// A limit that had room for a request that another stopped has admitted nothing.
+    /// If the group is refused, the limits that had room do not count the request as allowed.
     #[inline]
     fn record_metrics(&mut self) {
         let has_passed = cfg!(feature = "metrics") && self.may_pass();
@@ -108,7 +108,7 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// Puts the group to its stores once.
+    /// Asks the stores once, without waiting for room. Returns a future if their answers take time.
     #[inline(always)]
     pub(super) fn ask(&mut self) -> Option<Deciding> {
         let part = match &mut *self.parts {
@@ -132,7 +132,8 @@ impl<'a> Group<'a> {
     }
 
     fn when_checked(&mut self, answer: Boxed<Result<(Decision, Receipt), Error>>) -> Deciding {
-        // A plain check is left to its store, which may withdraw it before it is sent.
+        // If the caller goes away, a slot, an estimate or a waiter's charge must be refunded. A
+        // plain check is just dropped, which lets its store withdraw it unsent.
         let needs_undo = self.parts.iter().any(|it| it.is_provisional() || !it.max_wait.is_zero());
         let mut group = self.take();
         let checked = Box::pin(async move {
@@ -172,7 +173,8 @@ impl<'a> Group<'a> {
         self.parts.iter().any(|part| part.is_provisional() && matches!(part.hold, Hold::Charged(_)))
     }
 
-    /// Starts some refunds. `None` if they are done already, and [counted](Self::count_refunds).
+    /// Starts to refund the parts that are meant. Returns a future if that takes time, whose result
+    /// must then go to [`Self::count_refunds`].
     pub(crate) fn refund_now(
         &mut self,
         is_meant: impl Fn(&Part) -> bool,
@@ -184,7 +186,7 @@ impl<'a> Group<'a> {
         None
     }
 
-    /// Has the decisions show the room that refunds have made. One that failed made none.
+    /// Adds the refunded units back to each decision's `remaining`, unless the refunds failed.
     pub(crate) fn count_refunds(&mut self, result: Result<(), Error>) {
         for Part { hold, answer, cost, .. } in self.parts.iter_mut().filter(|_| result.is_ok()) {
             if let (Hold::Refunded, Some(Ok(decision))) = (*hold, answer) {
@@ -215,6 +217,7 @@ impl<'a> Group<'a> {
     }
 }
 
+/// If the future is dropped, a task finishes the decision and refunds whatever it charged.
 pub(super) fn undone_if_dropped(deciding: Deciding) -> Deciding {
     Box::pin(finish_even_if_dropped(deciding, |mut group| drop(group.refund_where(|_| true))))
 }

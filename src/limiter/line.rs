@@ -1,7 +1,8 @@
 //! The lines that waiters stand in, one for each key.
 //!
-//! A waiter asks the store only when it is called. The first in line always is, and behind it as
-//! many as the last answer showed room for, so they share a round trip and nobody stampedes.
+//! A waiter asks the store only when it is called (woken). The first in line always is, and so are
+//! as many after it as the last answer showed room for. They share a round trip, and the rest stay
+//! asleep.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -32,7 +33,7 @@ struct Line {
     len: usize,
     units: u128,
     called_units: u128,
-    /// The cost of each waiter that it has had, unless they differ.
+    /// The waiters' cost, if all that this line has had were equal.
     common_cost: Option<u64>,
     /// Likewise for the fingerprint of all the limits that each waiter is under.
     common_limits: Option<u64>,
@@ -42,7 +43,7 @@ struct Line {
 
 struct Waiter {
     units: u64,
-    /// Tells whether there seems to be room for it.
+    /// Wakes the waiter, and says whether there seems to be room for it.
     call: oneshot::Sender<bool>,
 }
 
@@ -54,7 +55,7 @@ pub(super) struct Room {
     pub(super) only_for_cost: Option<u64>,
 }
 
-/// Those who stand before a waiter.
+/// A summary of the waiters ahead of one.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Ahead {
     pub(super) units: u64,
@@ -71,7 +72,7 @@ pub(super) struct Place {
     units: u64,
     call: oneshot::Receiver<bool>,
     changed: Arc<Notify>,
-    /// What the waiter's last answer showed, for those behind it.
+    /// The room that the waiter's last answer showed, which sets how many are called next.
     room_left: Option<u64>,
     pub(super) ahead: Ahead,
     /// Whether more are waiting than a layer may hold.
@@ -83,8 +84,8 @@ impl Lines {
         lock(&self.by_key)
     }
 
-    /// Those whom a newcomer would stand behind, unless there seems to be room for all of them and
-    /// for its `cost`.
+    /// The waiters that a new request would stand behind. `None` if there are none, or if there
+    /// seems to be room for them and for its `cost`.
     pub(super) fn ahead_of(&self, key: Key, cost: u64) -> Option<Ahead> {
         if self.waiters.load(SeqCst) == 0 {
             return None;

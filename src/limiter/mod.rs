@@ -1,3 +1,9 @@
+//! Named quotas over a store, with no knowledge of HTTP.
+//!
+//! Anything beyond a plain check is a `group`, which has a `part` for each limit. `batches` charges a
+//! group all or nothing. `waiting` holds it in a `line` until it fits, and a `charge` settles or
+//! refunds it afterwards.
+
 mod ask;
 mod batches;
 mod charge;
@@ -57,10 +63,11 @@ pub struct Limiter(Arc<Shared>);
 
 struct Shared {
     name: Name,
-    /// Most limiters keep this for life, and reading it is a sixth of a decision quicker.
+    /// Kept outside the `ArcSwap`, since most limiters never change it, and a load costs a sixth of
+    /// a decision.
     initial_quota: Quota,
     changed_quota: OnceLock<ArcSwap<Quota>>,
-    /// Of the name and the first quota, so that the layer need not write it for each response.
+    /// Pre-rendered headers for the name and the initial quota.
     description: OnceLock<Option<&'static Description>>,
     store: Arc<dyn Store>,
     /// The same store, if it is in memory.
@@ -247,7 +254,7 @@ impl Limiter {
         Ok(decision)
     }
 
-    /// Of the name and the first quota. `describe` is asked at most once.
+    /// Pre-rendered headers for the name and the initial quota. `describe` is called at most once.
     #[inline]
     pub(crate) fn description(&self, describe: Describe) -> Option<&'static Description> {
         let Shared { description, initial_quota, .. } = &*self.0;
@@ -329,7 +336,7 @@ impl Limiter {
         keys.into_iter().flatten().map(|key| LogId { name: &self.0.name, key, retention: 0 })
     }
 
-    /// The store's further abilities, which are needed to do `what`.
+    /// The store's [`Extended`] side, or an error that says that it cannot do `what`.
     fn extended(&self, what: &str) -> Result<&dyn Extended, Error> {
         self.0.store.extended().ok_or_else(|| {
             let name = self.name();
@@ -363,7 +370,7 @@ impl Limiter {
         self.run_to_completion(log.key, self.0.store.refund(log, receipt, cost))
     }
 
-    /// Has a refund or a settlement go on even if its reply is dropped.
+    /// Makes a refund or a settlement finish even if its reply is dropped.
     #[inline]
     fn run_to_completion(&self, key: Key, reply: Reply<()>) -> Reply<()> {
         match reply {

@@ -14,7 +14,7 @@ pub(crate) struct Part<'a> {
     /// Borrowed where possible, because threads contend for its reference count.
     pub(crate) limiter: Cow<'a, Limiter>,
     pub(crate) key: Key,
-    /// `None` for the limiter's first, which keeps most parts small.
+    /// `None` means the limiter's initial quota. Boxed, to keep most parts small.
     pub(super) quota_override: Option<Box<Quota>>,
     pub(crate) cost: u64,
     /// Which of the joined layers asked.
@@ -27,14 +27,15 @@ pub(crate) struct Part<'a> {
     pub(crate) answer: Option<Result<Decision, Error>>,
     pub(super) pricing: Pricing,
     pub(super) has_plan_quota: bool,
-    /// The quota's ban, while it is left out because waiting is no offence.
+    /// The length of the quota's ban, while that is removed so that waiting does not start it.
     pub(super) deferred_ban: Nanos,
     /// Whether the request has stood in this limit's line.
     pub(super) has_queued: bool,
     /// Set if other parts of the group are about the same log.
     pub(super) shared: Option<SharedLog>,
     pub(super) hold: Hold,
-    /// Whether the metrics have its charge. One that is taken back before the decision never shows.
+    /// Whether its charge is in the metrics. One that is refunded before the group's decision never
+    /// is.
     is_counted: bool,
 }
 
@@ -42,7 +43,8 @@ pub(crate) struct Part<'a> {
 pub(super) enum Pricing {
     Fixed,
     Estimate,
-    /// An estimate that most callers never settle, so any store may take it.
+    /// The cost given to `Limiter::charge`. It can be settled, but a basic store accepts it too,
+    /// since most callers never do.
     EstimateOnAnyStore,
 }
 
@@ -85,7 +87,7 @@ impl<'a> Part<'a> {
         }
     }
 
-    /// Moves what this part holds to one that can outlive the borrow.
+    /// Moves the answer and the charge to a part that owns its limiter.
     #[inline(always)]
     pub(super) fn take(&mut self) -> Part<'static> {
         Part {
@@ -107,7 +109,7 @@ impl<'a> Part<'a> {
         }
     }
 
-    /// Takes on the limiter's present quota, unless the part has its own.
+    /// Picks up a change by `set_quota`, unless the part has a plan's quota.
     #[inline]
     pub(super) fn refresh_quota(&mut self) -> &mut Self {
         if let Some(quota) = self.limiter.0.changed_quota.get().filter(|_| !self.has_plan_quota) {
@@ -160,7 +162,7 @@ impl<'a> Part<'a> {
         self.quota_override.is_none()
     }
 
-    /// Has the limiter remember whether this key is at its limit.
+    /// Updates the limiter's hint of whether this key is at its limit.
     #[inline]
     pub(super) fn note_room(&self) {
         self.decision().inspect(|it| self.limiter.0.refusals.note(self.key, self.cost, it));
@@ -259,7 +261,7 @@ impl<'a> Part<'a> {
         match limiter.extended("settle estimates") {
             _ if cost == self.cost => Reply::Ready(Ok(())),
             Ok(store) if cost > self.cost => {
-                // Any more than this refuses the same requests for the same time.
+                // A larger excess would change no decision, and could overflow a store's totals.
                 let cost = (cost - self.cost).min(Quota::MAX_LIMIT + 1);
                 self.count(Correction::SettledUp, cost);
                 limiter.run_to_completion(
@@ -286,8 +288,8 @@ impl Drop for Part<'_> {
     }
 }
 
-/// A look at a store that can only count or charge. The counts tell whether the cost fits, but only
-/// a check tells the wait.
+/// [`Part::peek`] for a basic store. `usage` tells whether the cost fits, but only a check tells
+/// the exact wait, and that is refunded if it happens to be admitted.
 async fn peek_by_usage(
     limiter: Limiter,
     key: Key,
@@ -311,6 +313,7 @@ async fn peek_by_usage(
     Ok(decision.uncharged(cost))
 }
 
+/// A custom store has broken the contract of `Extended::check_all`.
 pub(super) fn unanswered() -> Error {
     Error::config("the store's `check_all` left a check unanswered")
 }

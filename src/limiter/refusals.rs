@@ -32,7 +32,8 @@ impl RecentRefusals {
         Some(&cells[at]).filter(|cell| cell.load(Relaxed) == fingerprint)
     }
 
-    /// A key stays until half of its limit is free, because one at its limit gets room in dribs.
+    /// A key stays marked until half of its limit is free, because a key at its limit gets single
+    /// units back, and uses them at once.
     #[inline]
     pub(super) fn note(&self, key: Key, cost: u64, decision: &Decision) {
         if !decision.is_allowed() || decision.remaining() < cost {

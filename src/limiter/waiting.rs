@@ -65,7 +65,7 @@ impl Limiter {
 }
 
 impl Part<'_> {
-    /// Those whom the request must let go first, if it may wait at all.
+    /// The waiters ahead of this request, if it may wait at all.
     fn ahead(&self) -> Option<Ahead> {
         let lines = Some(&self.limiter.0.lines).filter(|_| !self.max_wait.is_zero())?;
         lines.ahead_of(self.log().key, self.total_cost())
@@ -101,7 +101,7 @@ impl Part<'_> {
         }
     }
 
-    /// Whether it stops the request for longer than is left, after `waited`.
+    /// Whether this limit blocks the request for longer than is left of `max_wait`.
     fn exceeds_max_wait(&self, waited: Duration) -> bool {
         let wait = self.decision().and_then(|decision| match decision.retry_after() {
             // A slot may be freed at any moment.
@@ -152,8 +152,8 @@ impl Group<'_> {
         self.parts.iter().all(is_charged)
     }
 
-    /// A place in the line of the limit that holds the request back longest, so that it holds up
-    /// nobody who waits for another. `None` if the request has its final answer.
+    /// Joins the line of the limit with the longest wait, so that the request delays nobody who
+    /// waits for another. `None` if it has its final answer.
     async fn find_place(&mut self, arrival: Instant) -> Option<(usize, Place)> {
         let is_open = |group: &Self| (!group.is_final(arrival.elapsed())).then_some(());
         is_open(self)?;
@@ -204,7 +204,7 @@ impl Group<'_> {
         refusing.filter(|_| may_stay).map(Part::retry_delay).max()
     }
 
-    /// A request that is refused after all starts the bans that waiting would not have.
+    /// If the request is refused in the end, starts the bans that were deferred while it waited.
     async fn start_bans(&mut self, waited: Duration) {
         for part in
             self.parts.iter_mut().filter(|it| it.deferred_ban > 0 && it.exceeds_max_wait(waited))
@@ -218,8 +218,9 @@ impl Group<'_> {
         }
     }
 
-    /// Asks each time that it is called, until this limit has room or there is no hope. The metrics
-    /// count the request as `waiting` for the first limit that holds it.
+    /// Waits in the line of the part `at`, and asks again each time that it is woken. Returns once
+    /// that limit has room or the time is up. The metrics count the request as `waiting` for the
+    /// first limit that holds it.
     async fn wait_for_part(
         &mut self,
         (at, mut place): (usize, Place),

@@ -23,8 +23,8 @@ impl Log {
         Ok(())
     }
 
-    /// Frees slots that were taken at `time`, and returns how many. Any that were taken before the
-    /// count was last at zero have been freed by a reset.
+    /// Frees slots that were taken at `time`, and returns how many. Slots from before `held_since`
+    /// were already freed by a reset, and must not be freed twice.
     pub(super) fn free_slots(&mut self, time: Nanos, slots: u64) -> u64 {
         let Some(extras) = self.extras.as_mut().filter(|it| it.held_since <= time) else {
             return 0;

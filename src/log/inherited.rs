@@ -1,4 +1,5 @@
-//! What a log starts from when its key may have been evicted at the memory cap.
+//! The count that a new log inherits from the shared counters, because its key may have been
+//! evicted at the memory cap.
 
 use super::Log;
 use super::pages::Pages;
@@ -6,7 +7,7 @@ use crate::Quota;
 use crate::decision::Tally;
 use crate::quota::{Nanos, Retention, Window};
 
-/// An upper bound for admissions whose own times are gone.
+/// An upper bound on some evicted admissions, whose individual times are lost.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Summary {
     pub(crate) units: u64,
@@ -37,7 +38,7 @@ pub(crate) struct EvictedBound {
 }
 
 impl EvictedBound {
-    /// `None` if that is nothing.
+    /// `None` if there are no units and no ban.
     pub(crate) fn new(mut parts: Vec<Summary>, banned_until: Option<Nanos>) -> Option<Self> {
         parts.retain(|part| part.units > 0);
         parts.sort_by_key(|part| part.latest);
@@ -52,7 +53,8 @@ impl EvictedBound {
 
 pub(super) enum Inherited {
     Counted(EvictedBound),
-    /// The key was reset. Its log must outlast the estimate, or it would inherit that again.
+    /// The key was reset. Its empty log is kept until the shared counters have expired, or the key
+    /// would inherit their count again.
     Forgiven {
         units: u64,
         until: Nanos,
@@ -70,7 +72,7 @@ impl Inherited {
     }
 
     pub(super) fn forgiven(evicted_bound: &EvictedBound, now: Nanos) -> Self {
-        // Shared counters take evictions for one retention, and then last for another.
+        // A sketch takes evictions for one retention, and is dropped one retention later.
         let Summary { units, retention, .. } = evicted_bound.total();
         let until = now + 2 * retention;
         match evicted_bound.banned_until {
@@ -80,7 +82,7 @@ impl Inherited {
     }
 }
 
-/// A ban is evicted after any log of its limiter that is within a limit.
+/// Heavier than any log that is within its limit, so that banned keys are evicted last.
 const BAN_WEIGHT: u64 = Quota::MAX_LIMIT;
 
 /// How much would be lost by evicting a log.
@@ -138,7 +140,7 @@ impl Log {
         Tally { used, wait_nanos }
     }
 
-    /// Drops the inheritance if its time is up, and otherwise returns when it will be.
+    /// Drops the inherited count if it has expired, and otherwise returns when it will.
     pub(super) fn tidy_inherited(&mut self, now: Nanos) -> Option<Nanos> {
         let expiry = match self.inherited()? {
             Inherited::Counted(evicted_bound) => {
@@ -152,11 +154,12 @@ impl Log {
         (expiry > now).then_some(expiry)
     }
 
-    /// What the shared counters must add to cover this log.
+    /// What to add to the shared counters when this log is evicted.
     pub(crate) fn summary(&self) -> Summary {
         let retention = self.retention.length();
         let own = Summary { units: self.count_from(0).0, latest: self.latest(), retention };
-        // They still hold what was inherited, unless a longer quota now keeps it for longer.
+        // Inherited units are still in the counters. Add them again only if this log's quota keeps
+        // them for longer than the counters do.
         let outlived = self.inherited_from(0).filter(|part| part.retention < retention);
         outlived.copied().fold(own, Summary::plus)
     }

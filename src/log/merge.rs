@@ -1,4 +1,5 @@
-//! Merges entries that no quota in use can tell apart into the latest of them.
+//! Shrinks a log by merging entries that expire together under every quota in use. A merged entry
+//! takes the latest of their times, so nothing expires early.
 
 use super::page::Entry;
 use crate::Quota;

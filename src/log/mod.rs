@@ -1,4 +1,5 @@
-//! The rule, as pure code. Time is an argument, and never goes back from one call to the next.
+//! The sliding-window rule, as pure code: a log of one key's admissions. Time is an argument, and
+//! never goes back from one call to the next.
 //!
 //! The Lua in `store/redis/script` has the same rule, and the model test holds both to it.
 
@@ -33,27 +34,29 @@ pub(crate) struct Log {
     extras: Option<Box<Extras>>,
 }
 
-/// What most logs do not need: for length, merges, resets, changes of quota, evictions, bans and
-/// slots in flight.
+/// State that few logs need. It is boxed, to keep the others small.
 #[derive(Default)]
 struct Extras {
+    /// The older entries of a long log.
     older: Option<Box<Pages>>,
     /// An admission since this time may have been merged into a later entry.
     merged_from: Option<Nanos>,
-    /// Counts resets, to tell apart admissions on either side of one within a tick of the clock.
+    /// Counts resets, so that a refund from before one cannot match an admission after it that has
+    /// the same time.
     generation: u64,
     reset_at: Nanos,
     pending_shrink: Option<PendingShrink>,
     inherited: Option<Box<Inherited>>,
     banned_until: Nanos,
     slots_held: u64,
+    /// When `slots_held` last rose from zero.
     held_since: Nanos,
 }
 
-/// The cap does not allow an allocation.
+/// The memory cap forbids the allocation that a change needs.
 pub(crate) struct NoRoom;
 
-/// Finds an admission again.
+/// Identifies an admission, for a later refund.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Stamp {
     pub(crate) time: Nanos,
@@ -61,8 +64,8 @@ pub(crate) struct Stamp {
 }
 
 impl Log {
-    /// Fast path: one exact window, every cost 1. It neither allocates nor frees, and leaves any
-    /// other case to [`Self::decide`]. An admission has room for [`Self::record_fast`].
+    /// Fast path: one exact window, every cost 1. It neither allocates nor frees, and returns
+    /// `None` for any other case. After an admission, there is capacity for [`Self::record_fast`].
     #[inline(always)]
     pub(crate) fn decide_fast(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Option<Decision> {
         let ([window], 1, false) = (quota.windows(), cost, self.newest.has_costs()) else {
@@ -127,7 +130,7 @@ impl Log {
         self.apply_ban(quota, decision, now)
     }
 
-    /// What the windows decide, whether or not the key is banned.
+    /// The decision by the windows alone, ignoring any ban.
     #[inline]
     pub(crate) fn count(&mut self, quota: &Quota, cost: u64, now: Nanos) -> Decision {
         self.advance_under(quota, now);
@@ -149,8 +152,8 @@ impl Log {
     #[inline]
     fn tally(&self, window: &Window, cost: u64, now: Nanos) -> Tally {
         let (used, oldest) = self.count_from(window.counts_from(now));
-        // The wait is for the entry whose expiry makes room. Unless more than one unit is missing,
-        // that is the oldest.
+        // Find the entry whose expiry makes room. That is the oldest, unless more than one unit
+        // must expire.
         let time = match window.limit.checked_sub(cost) {
             None => now,
             Some(may_stay) if used > may_stay + 1 => self.time_of_last_to_expire(may_stay),
@@ -180,7 +183,8 @@ impl Log {
         }
     }
 
-    /// The time of the first entry that has at most `may_stay` units after it, in a log with more.
+    /// The time of the last entry that must expire for at most `may_stay` units to remain. The log
+    /// must hold more than that.
     fn time_of_last_to_expire(&self, may_stay: u64) -> Nanos {
         match (self.older(), may_stay.checked_sub(self.newest.units_from(0))) {
             (Some(older), Some(may_stay)) => older.time_of_last_to_expire(may_stay),
@@ -188,7 +192,7 @@ impl Log {
         }
     }
 
-    /// Drops what has expired, and then keeps the rest for as long as `quota` needs it.
+    /// Drops expired entries, and adjusts the log's retention to `quota`.
     #[inline]
     pub(crate) fn advance_under(&mut self, quota: &Quota, now: Nanos) {
         self.expire(now);
@@ -260,7 +264,8 @@ impl Log {
         cost - left
     }
 
-    /// Empties the log, and forgives what the shared counters hold for its key.
+    /// Empties the log. If the shared counters hold something for its key, marks that as cleared
+    /// too.
     pub(crate) fn reset(&mut self, evicted_bound: Option<&EvictedBound>, now: Nanos) {
         let extras = Extras {
             generation: self.stamp(now).generation + 1,
@@ -295,7 +300,7 @@ impl Log {
         } else if self.banned_until() > now {
             return Some(self.banned_until());
         }
-        // The generation matters until the clock has moved on from the reset.
+        // Keep a reset log until the clock ticks, or an older refund could match a new admission.
         let just_reset = |extras: &Extras| extras.generation > 0 && extras.reset_at >= now;
         inherited_until.or(self.extras.as_deref().is_some_and(just_reset).then_some(now + 1))
     }

@@ -5,8 +5,8 @@ use super::ring::Ring;
 use super::search::{NEAR, first_from, search};
 use crate::quota::Nanos;
 
-/// While every entry costs 1, the ring holds only their times. Otherwise it holds a running total
-/// of costs before and after each time, so the cost of any span is one subtraction. Only
+/// While every entry costs 1, the ring holds only times. Otherwise it holds `total, time, total,
+/// time, total`, with running totals of costs, so the cost of any span is one subtraction. Only
 /// differences are used, so the totals may wrap.
 #[derive(Default)]
 pub(super) struct Page(Ring);
@@ -17,7 +17,7 @@ pub(super) struct Entry {
     pub(super) cost: u64,
 }
 
-/// The numbers that a page holds for this many entries.
+/// How many `u64`s of the ring this many entries take.
 #[inline]
 fn words(entries: usize, has_costs: bool) -> usize {
     if has_costs { 2 * entries + 1 } else { entries }
@@ -36,7 +36,7 @@ impl Page {
         page
     }
 
-    /// The same for one entry, in this page's memory if that is of the right size.
+    /// A page of one entry, which reuses this page's allocation if it has the right size.
     pub(super) fn refill(mut self, entry: Entry, capacity: usize) -> Self {
         if self.capacity() != capacity || self.has_costs() != (entry.cost != 1) {
             return Self::of(&[entry], capacity);
@@ -109,7 +109,8 @@ impl Page {
         }
     }
 
-    /// The same, with a `guess` that is likely to be the answer or just before it.
+    /// [`Self::first_from`], starting at a `guess` that is likely to be the answer or just before
+    /// it.
     #[inline(always)]
     pub(super) fn first_from_near(&self, time: Nanos, guess: usize) -> usize {
         let is_passed = (1..=self.len()).contains(&guess) && self.time(guess - 1) < time;
@@ -124,7 +125,7 @@ impl Page {
         (self.units_from(first), (first < self.len()).then(|| self.time(first)))
     }
 
-    /// The time of the first entry that has at most `may_stay` units after it. There must be one.
+    /// The time of the last entry that must expire for at most `may_stay` units to remain.
     pub(super) fn time_of_last_to_expire(&self, may_stay: u64) -> Nanos {
         let last = self.len() - 1;
         if !self.has_costs() {
@@ -133,7 +134,7 @@ impl Page {
         self.time(search(0, last, |index| self.units_from(index + 1) <= may_stay))
     }
 
-    /// Drops the entries before `time`. An empty page forgets that it had costs.
+    /// Drops the entries before `time`. An emptied page goes back to holding only times.
     #[inline(always)]
     pub(super) fn expire(&mut self, time: Nanos) {
         if self.expire_few(time) {
@@ -148,8 +149,8 @@ impl Page {
         }
     }
 
-    /// Fast path: a steady key loses an entry or two between calls. Returns whether that was all,
-    /// and some are left.
+    /// Fast path: under steady traffic, only an entry or two expire between calls. Returns `false`
+    /// if the general search is still needed.
     #[inline(always)]
     pub(super) fn expire_few(&mut self, time: Nanos) -> bool {
         !self.has_costs() && self.0.advance_to(time, NEAR)
@@ -212,7 +213,8 @@ impl Page {
         may_grow: &dyn Fn(usize) -> bool,
     ) -> Result<(), NoRoom> {
         if words(len, has_costs) > self.0.capacity() {
-            // The first allocation fills a cache line. Near the cap, doubling would evict too many.
+            // Start with one cache line, and then double. Near the cap, grow by a quarter, to evict
+            // fewer keys.
             let (held, least) = (self.len(), if has_costs { 4 } else { 9 });
             let sizes = [2 * held, held + held / 4]
                 .map(|size| words(size.max(least).min(expected_len).max(len), has_costs));

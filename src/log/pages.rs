@@ -10,26 +10,27 @@ use super::search::{first_from, search};
 use crate::quota::Nanos;
 
 pub(super) const PAGE_ENTRIES: usize = 256;
-/// A sweep moves on by this many pages each time that one is sealed.
+/// A sweep compacts this many pages each time that a full page is appended.
 const SWEEP_PAGES: usize = 16;
 /// Freeing this many pages takes about a millisecond.
 const MOST_FREED_IN_A_CALL: usize = 4_096;
 
-/// No page is empty. Its owner drops this once none is live.
+/// No page in here is empty. The log drops this once all its pages have expired.
 #[derive(Default)]
 pub(super) struct Pages {
     pages: VecDeque<Page>,
-    /// The first live page. Those before it wait to be used again, or to be freed by a clean-up.
+    /// The first live page. Earlier ones have expired, and wait to be reused or freed.
     first: usize,
-    /// For each page, the running total of costs at its end. A refund lowers the later ones. They
-    /// are few and side by side, so a tree would gain nothing below millions of entries.
+    /// For each page, the running total of costs at its end. A refund updates all later ones. They
+    /// are few and contiguous, so a tree would gain nothing below millions of entries.
     end_totals: VecDeque<u64>,
-    /// The last of the marks.
+    /// The last of `end_totals`.
     total: u64,
     page_bytes: usize,
-    /// The page after the last that a search ended in. A window's edge stays there for many calls.
+    /// Search hint: the page after the one that held the last answer. A window's edge stays in one
+    /// page for many calls.
     last_found: Cell<usize>,
-    /// Where that search ended in its page. The next one usually ends just after.
+    /// Search hint: the last answer's index in its page. The next is usually just after it.
     last_index: Cell<usize>,
     /// About how many entries a sweep could save.
     reclaimable: usize,
@@ -105,14 +106,14 @@ impl Pages {
         Some((self.units_after(number).saturating_add(page.units_from(index)), page.time(index)))
     }
 
-    /// The time of the first entry that has at most `may_stay` units after it.
+    /// The time of the last entry that must expire for at most `may_stay` units to remain.
     pub(super) fn time_of_last_to_expire(&self, may_stay: u64) -> Nanos {
         let later = search(self.first, self.pages.len(), |page| self.units_after(page) <= may_stay);
         self.pages[later].time_of_last_to_expire(may_stay - self.units_after(later))
     }
 
-    /// Forgets the entries before `time`, and frees nothing. Returns what [`Self::count`] then does,
-    /// if any are left.
+    /// Skips the entries before `time`, without freeing memory. Returns the new [`Self::count`], if
+    /// any entries are left.
     #[inline(always)]
     pub(super) fn expire(&mut self, time: Nanos) -> Option<(u64, Nanos)> {
         let page = self.pages.get_mut(self.first)?;
@@ -163,7 +164,7 @@ impl Pages {
         if is_full { self.pages.len().max(4) * Self::INDEX_BYTES } else { 0 }
     }
 
-    /// Appends a page. If it `may_merge`, a later sweep should look at it.
+    /// Appends a full page. `may_merge` counts its entries toward starting a sweep.
     pub(super) fn seal(&mut self, page: Page, may_merge: bool) {
         self.total = self.total.wrapping_add(page.units_from(0));
         self.page_bytes += page.heap_bytes();
@@ -190,8 +191,9 @@ impl Pages {
         taken
     }
 
-    /// Starts a sweep once it could save a fifth of the entries, or goes on with one. It packs a
-    /// few pages tightly, after `merge` has seen their entries and the cost of all that follow.
+    /// Runs one step of compaction, which starts once it could save a fifth of the entries. A step
+    /// passes the entries of a few pages to `merge`, with the cost of all later ones, and repacks
+    /// them.
     pub(super) fn sweep(
         &mut self,
         merge: impl FnOnce(&mut Vec<Entry>, u64),

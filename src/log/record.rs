@@ -1,4 +1,4 @@
-//! Adds an admission to a log, which then grows by a page at most, and is swept a few at a time.
+//! Appends admissions to a log. One call allocates at most a page, and compacts at most a few.
 
 use super::merge::Merge;
 use super::page::{Entry, Page};
@@ -7,7 +7,7 @@ use super::{Extras, Log, NoRoom};
 use crate::Quota;
 use crate::quota::Nanos;
 
-/// A log of up to this many entries is one page, which needs no room to spare when it is full.
+/// A log of up to this many entries is a single page, which wastes no memory when it is full.
 pub(super) const SHORT_LOG: usize = 2_048;
 
 impl Log {
@@ -34,7 +34,8 @@ impl Log {
         let _always_room = self.record(quota, cost, now, &|_| true);
     }
 
-    /// The log is expected to reach `expected_len` entries, and no more.
+    /// `expected_len` is the most entries that the quota should need, so the page does not grow
+    /// past it.
     #[inline]
     fn push(
         &mut self,
@@ -99,8 +100,8 @@ impl Log {
             return self.newest.add_to_newest(entry, may_grow);
         }
 
-        // Beside a finer window, entries can be merged only once they have left it. Doing that
-        // after the log has grown by a quarter keeps the average work per request constant.
+        // With a finer window as well, entries can be merged only once they have left it. Merging
+        // whenever the log is a quarter too large keeps the amortised cost constant.
         let exact_from = windows.iter().filter(|w| w.is_exact()).map(|w| w.counts_from(now)).min();
         let exact = exact_from.map_or(0, |time| self.newest.len() - self.newest.first_from(time));
         let needed = quota.slots_in(self.retention.length()).saturating_add(exact as u64);
@@ -125,7 +126,7 @@ impl Log {
         Ok(())
     }
 
-    /// Lets a later entry stand for any admission since `time`.
+    /// Lets the refund of any admission since `time` match a later entry, as after a merge.
     #[cfg(feature = "redis")]
     pub(crate) fn merged_since(&mut self, time: Nanos) {
         let merged_from = &mut self.extras.get_or_insert_default().merged_from;

@@ -4,7 +4,8 @@ use super::Log;
 use crate::Quota;
 use crate::quota::{Nanos, Retention};
 
-/// A run of checks that all needed less history than the log keeps.
+/// Tracks a run of checks that all needed less history than the log keeps, until retention may
+/// shrink.
 #[derive(Clone, Copy)]
 pub(super) struct PendingShrink {
     since: Nanos,
@@ -37,7 +38,8 @@ impl Log {
         extras.pending_shrink = (wanted.length() < self.retention.length()).then_some(run);
     }
 
-    /// How many of the newest units keep their own times for the quotas that are longer than this.
+    /// How many of the newest units must stay unmerged, for earlier quotas that are longer than
+    /// `quota`.
     pub(super) fn exact_units(&self, quota: &Quota) -> u64 {
         let pending_shrink = self.extras.as_ref().and_then(|extras| extras.pending_shrink);
         let between =

@@ -1,7 +1,7 @@
-/// A queue of up to 65,535 numbers, whose front lives inline.
+/// A ring buffer of up to 65,535 numbers, whose first item is stored inline.
 ///
-/// A queue of one needs no allocation, and most decisions read only the front, so they stay in the
-/// table's cache line. The owner decides when it grows, which is how the memory cap is kept.
+/// One item needs no allocation, and most decisions read only the first, so they stay in the
+/// table's cache line. It never grows by itself, so that the owner can check the memory cap first.
 #[derive(Default)]
 pub(super) struct Ring {
     front: u64,
@@ -9,8 +9,8 @@ pub(super) struct Ring {
     /// Where the second item is in `rest`.
     head: u16,
     len: u16,
-    /// Whether the page that owns this keeps a total beside each time. In the page, the flag would
-    /// take a word of its own.
+    /// Whether the owning page keeps a running total beside each time. The flag is here because it
+    /// fits in this struct's padding.
     pub(super) has_totals: bool,
 }
 
@@ -69,8 +69,8 @@ impl Ring {
         self.len -= count as u16;
     }
 
-    /// Drops up to `most` rising items that are below `floor`, but never the last. Returns whether
-    /// the front has reached it.
+    /// Drops up to `most` items below `floor` from the front, but never the last item. Returns
+    /// whether the front is now at or above `floor`.
     #[inline(always)]
     pub(super) fn advance_to(&mut self, floor: u64, most: usize) -> bool {
         for _ in 0..most {
@@ -85,7 +85,7 @@ impl Ring {
         self.len > 0 && self.front >= floor
     }
 
-    /// Drops items from the back, or adds ones that are yet to be set.
+    /// Truncates, or extends with items that the caller must then set.
     pub(super) fn set_len(&mut self, len: usize) {
         debug_assert!(len <= self.capacity());
         self.len = len as u16;

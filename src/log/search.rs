@@ -1,15 +1,15 @@
-//! Searches over positions, for things that rise.
+//! Searches in sorted sequences, tuned for answers near the front.
 
 use crate::quota::Nanos;
 
 /// Up to this length, searching from the front is quicker than working out where to start.
 const SHORT: usize = 32;
-/// A steady key's log loses one entry between calls, or none, or two.
+/// How many entries to check one by one. Under steady traffic, at most two expire between calls.
 pub(super) const NEAR: usize = 3;
 
 /// The first index in `start..end` where `reached` holds, or `end`. Once true, it must stay true.
 ///
-/// The answer is usually next to `start`, so this takes growing steps before it bisects.
+/// A galloping search, since the answer is usually next to `start`.
 #[inline]
 pub(super) fn search(start: usize, end: usize, reached: impl Fn(usize) -> bool) -> usize {
     let (mut low, mut high) = (start, start);
@@ -39,7 +39,8 @@ pub(super) fn first_from(time: Nanos, len: usize, time_at: impl Fn(usize) -> Nan
     search_further(time, len, time_at)
 }
 
-/// Among many times, searches outward from where `time` would be if they were evenly spaced.
+/// Interpolation search: gallops outward from where `time` would be if the times were evenly
+/// spaced.
 #[inline(never)]
 fn search_further(time: Nanos, len: usize, time_at: impl Fn(usize) -> Nanos) -> usize {
     let is_from = |index| time_at(index) >= time;

@@ -1,3 +1,5 @@
+//! Quotas: their windows, the history that those need, and their text form.
+
 mod retention;
 mod text;
 mod window;
@@ -41,7 +43,7 @@ pub struct Quota {
     windows: [Window; Self::MAX_WINDOWS],
     count: u8,
     is_in_flight: bool,
-    /// Whether it had a ban, which is left out for a request that may wait.
+    /// Whether a ban was removed from this copy, so that a request can wait without starting it.
     has_deferred_ban: bool,
     /// How long the windows need an entry to be kept.
     retention: Retention,
@@ -213,12 +215,12 @@ impl Quota {
         if self.ban == 0 { None } else { Some(Duration::from_nanos(self.ban)) }
     }
 
-    /// The most that one request can cost.
+    /// The highest cost that can ever fit.
     pub(crate) fn smallest_limit(&self) -> u64 {
         self.windows().iter().map(Window::limit).min().unwrap_or(0)
     }
 
-    /// This quota with no ban, and with less room in the window at `index`.
+    /// A copy with no ban, and with the limit of the window at `index` lowered by `by`.
     pub(crate) fn lowered(mut self, index: usize, by: u64) -> Self {
         self.windows[index].limit -= by;
         self.with_ban_of(0)
@@ -228,7 +230,7 @@ impl Quota {
         Self { ban, has_deferred_ban: ban == 0 && self.may_ban(), ..self }
     }
 
-    /// Whether a refusal of some request for the same key may start a ban.
+    /// Whether this quota has a ban, even a deferred one.
     pub(crate) fn may_ban(&self) -> bool {
         self.ban > 0 || self.has_deferred_ban
     }
@@ -248,7 +250,7 @@ impl Quota {
         self.retention
     }
 
-    /// The most slots that the windows can have in use, in a log that keeps `length` of history.
+    /// The most counter-mode slots that a log with `length` of history can need.
     pub(crate) fn slots_in(&self, length: Nanos) -> u64 {
         let shorter = self.windows()[..self.count as usize - 1].iter().map(|w| (w.length, w.slot));
         let spans = shorter.chain([(length, self.longest().slot)]);

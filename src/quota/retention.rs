@@ -2,8 +2,8 @@ use super::{Nanos, Window};
 
 /// The history that a quota needs: how far back, and how many units of it with their exact times.
 ///
-/// It is packed in one word, so that a log and its key fit in a cache line. The longer of two is
-/// the greater, or else the one with more exact units.
+/// Both are packed in one `u64`, so that a log and its key fit in a cache line. The length is in
+/// the high bits, so `Ord` compares it first.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Retention(u64);
 
@@ -36,7 +36,8 @@ impl Retention {
         self.0 >> Self::CLASS_BITS
     }
 
-    /// Two to this power is above the limit of each exact window.
+    /// The base-2 logarithm of how many of the newest units keep their exact times. That many is
+    /// above the limit of each exact window.
     pub(crate) const fn exact_bits(self) -> u32 {
         Self::LEAST_EXACT_BITS + 2 * (self.0 % (1 << Self::CLASS_BITS)) as u32
     }

@@ -42,7 +42,7 @@ impl Clock {
         }
     }
 
-    /// The time, for clocks that are read together. They share one reading of Tokio's.
+    /// [`Self::now`] for the stores of one group, which share one reading of Tokio's clock.
     #[inline]
     pub(super) fn now_with(&self, shared: &mut Option<Instant>) -> Nanos {
         match self {

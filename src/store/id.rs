@@ -10,7 +10,7 @@ use crate::quota::Nanos;
 #[derive(Clone)]
 pub(crate) struct Name {
     text: Box<str>,
-    /// 128 secret bits that stand for the name in this process.
+    /// A keyed hash of the name, which differs in each process.
     mask: u128,
 }
 
@@ -65,10 +65,11 @@ impl<'a> LogId<'a> {
         u128::from_be_bytes(first)
     }
 
-    /// A stand-in for [`Self::digest`] that costs nothing and holds in this process only.
+    /// A cheap replacement for [`Self::digest`], valid in this process only: the key XOR the name's
+    /// mask.
     ///
-    /// Within one limiter it compares keys by value. To meet another limiter's key, a client
-    /// would have to guess the difference between two secret masks.
+    /// Keys of one limiter never collide. To collide with another limiter's key, a client would
+    /// have to guess the difference between two secret masks.
     #[inline]
     pub(super) fn in_process(&self) -> LocalId {
         LocalId {

@@ -95,7 +95,7 @@ impl Default for MemoryStore {
 }
 
 impl MemoryStore {
-    /// `store` by its own type, if it is one of these. Its calls can then be inlined.
+    /// `store` as a `MemoryStore`, if it is one, so that its calls can be inlined.
     pub(crate) fn downcast(store: &dyn Store) -> Option<&Self> {
         let store: &dyn Any = store;
         store.downcast_ref().or_else(|| Self::downcast(&**store.downcast_ref::<Arc<dyn Store>>()?))
@@ -119,14 +119,15 @@ impl MemoryStore {
             }
             return Ok(answer(decision, log.stamp(now), reading));
         }
-        // If that call wrote this one's result, the fast path's would go through memory too.
+        // Not a tail call: that would force the fast path's result through memory too, which is
+        // slower.
         let (decision, receipt) = self.check_slow_path(entry, (quota, cost), reading)?;
         Ok((decision, receipt))
     }
 
-    /// Admits a check if it has room and the `others` of its group are admitted, which happens
-    /// under this key's lock. Otherwise it records nothing. It also gives up where it would have to
-    /// wait for the lock, or to add the key.
+    /// One step of the fast path for groups. If the check fits, calls `others` for the rest of the
+    /// group while this key is locked, and records the check if they fit too. Returns `None`, with
+    /// nothing recorded, on a refusal, a contended lock or an unknown key.
     ///
     /// [`Self::keep_to_the_cap`] comes next, once the whole group is done.
     #[inline(always)]
@@ -179,7 +180,8 @@ impl MemoryStore {
 
 #[inline]
 fn answer(decision: Decision, stamp: Stamp, reading: Nanos) -> (Decision, Receipt) {
-    // The caller waits by the clock, which may be behind the log's time.
+    // The log's time is ahead of the clock if that stepped back. Callers wait by the clock, so add
+    // the gap.
     let is_timed = decision.window > 0 || decision.is_banned();
     let wait = decision.wait + if is_timed { stamp.time - reading } else { 0 };
     (Decision { wait, ..decision }, Receipt([stamp.time, stamp.generation, 0, 0]))

@@ -143,7 +143,7 @@ impl<T> Reply<T> {
         Self::Later(Box::pin(answer))
     }
 
-    /// What awaiting it gives, with no box for an answer that is ready.
+    /// Like awaiting it, but without boxing an answer that is ready.
     #[inline]
     pub(crate) async fn answer(self) -> Result<T, Error> {
         match self {

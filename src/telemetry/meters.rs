@@ -43,7 +43,7 @@ catalog! {
 
 const ERROR_KINDS: [&str; 5] = ["busy", "full", "damaged", "config", "unavailable"];
 
-// Looking a metric up each time, in place of keeping its handle, suits any recorder at any time.
+// Handles are not cached, so that metrics still work if the recorder is installed late or replaced.
 fn counter(key: &Key) -> Counter {
     with_recorder(|recorder| recorder.register_counter(key, &METADATA))
 }
@@ -111,7 +111,8 @@ impl Counters {
         }))
     }
 
-    /// Makes every series exist, because `rate` cannot see a counter's first step otherwise.
+    /// Registers every series at zero. Otherwise Prometheus's `rate` would miss its first
+    /// increment.
     #[cold]
     pub(crate) fn register(&self) {
         describe();
@@ -201,7 +202,7 @@ impl Drop for Waiting {
     }
 }
 
-/// A gauge for the process. Its value is kept here, so a recorder that comes late sees it whole.
+/// A process-wide gauge. The total is kept here, so that a recorder installed late still gets it.
 struct Total(&'static str, AtomicIsize);
 
 static KEYS_HELD: Total = Total(KEYS, AtomicIsize::new(0));

@@ -1,4 +1,4 @@
-//! Rationed log lines, and the metrics of the `metrics` feature.
+//! Throttled log lines, and the metrics of the `metrics` feature.
 
 #[cfg(feature = "metrics")]
 mod label;
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 pub(crate) use meters::*;
 
-/// Lets one log line through every ten seconds, so that a flood of requests is not one of lines.
+/// Lets one log line through every ten seconds, so that a flood of requests does not flood the log.
 #[derive(Debug)]
 pub(crate) struct Throttle {
     start: Instant,
@@ -31,7 +31,7 @@ impl Throttle {
             && self.next_millis.compare_exchange(next, later, Relaxed, Relaxed).is_ok()
     }
 
-    /// Takes note of `events`. When a line is due, returns how many there were since the last.
+    /// Counts `events`. When a line is due, returns how many there were since the last one.
     pub(crate) fn count(&self, events: u64) -> Option<u64> {
         self.unreported.fetch_add(events, Relaxed);
         self.is_due().then(|| self.unreported.swap(0, Relaxed))

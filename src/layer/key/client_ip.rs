@@ -178,7 +178,8 @@ impl Default for ClientIp {
 impl KeyExtractor for ClientIp {
     #[inline]
     fn extract(&self, request: &Parts) -> Result<Key, Error> {
-        // Fast path: IPv4 and no proxy. Moving an `IpAddr` about takes longer than all the rest.
+        // Fast path: IPv4 and no proxy. It avoids copying an `IpAddr`, which takes longer than all
+        // the rest.
         if let Some(SocketAddr::V4(peer)) = peer::socket(&request.extensions)
             && self.hops == 0
             && self.proxies.is_empty()

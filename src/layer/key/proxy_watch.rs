@@ -7,11 +7,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use http::{HeaderMap, HeaderName};
 
-/// Any client can send a proxy's header, but when this many in a row do, it is a proxy's.
+/// Any client can send a proxy's header. When this many requests in a row have it, a proxy is
+/// adding it.
 const STREAK: u32 = 16;
 /// After this many public peers without the header, the service is known to be reached directly.
 const DIRECT_REQUESTS: u32 = 1_000;
-/// This many different addresses behind one make that one a proxy.
+/// An address is taken for a proxy once this many different ones have stood to its left.
 const HIDDEN_CLIENTS: usize = 4;
 /// A load balancer has few addresses of its own, such as one each for IPv4 and IPv6.
 const BALANCER_ADDRESSES: usize = 4;
@@ -21,9 +22,9 @@ pub(super) struct ProxyWatch {
     has_warned: AtomicBool,
     streak: AtomicU32,
     direct_requests: AtomicU32,
-    /// Set once the header has been seen to end at real clients, or has been warned of.
+    /// Set once the header is known to yield real clients, or a warning has been logged.
     is_chain_settled: AtomicBool,
-    /// Each address that the header has ended at, with those that stood to its left.
+    /// Each address that was taken for the client, with the addresses that stood to its left.
     ends: Mutex<Vec<(IpAddr, Vec<IpAddr>)>>,
 }
 
@@ -68,7 +69,8 @@ impl ProxyWatch {
         }
     }
 
-    /// Takes note that the header `name` ended at `client`. `next_left` reads the entry to its left.
+    /// Records that `client` was read from the header `name`. `next_left` reads the entry before
+    /// it.
     #[inline]
     pub(super) fn note_client(
         &self,
@@ -116,7 +118,7 @@ impl fmt::Debug for ProxyWatch {
 fn is_likely_proxy(address: IpAddr) -> bool {
     match address {
         IpAddr::V4(v4) => match v4.octets() {
-            // Where several clouds put their load balancers and pods.
+            // 100.64.0.0/10, where several clouds put their load balancers and pods.
             [100, 64..128, ..] => true,
             // Google's load balancers.
             [35, 191, ..] | [130, 211, 0..4, _] => true,

@@ -9,7 +9,7 @@ pub(crate) fn forbid_storing(response: &mut HeaderMap) {
     let _ = response.try_append(CACHE_CONTROL, NO_STORE);
 }
 
-/// Whether a shared cache may guess a lifetime for this request's response.
+/// Whether a shared cache may give this request's response a heuristic lifetime.
 #[inline]
 pub(crate) fn allows_heuristic_caching(request: &request::Parts) -> bool {
     matches!(request.method, Method::GET | Method::HEAD)

@@ -159,7 +159,7 @@ fn tightness(decision: &Decision) -> (u64, Reverse<u64>) {
     (decision.remaining, Reverse(reset))
 }
 
-/// These fields hold one limit, so of several the tightest speaks.
+/// These fields can describe only one limit, so the one with the least room wins.
 #[inline(always)]
 fn write_legacy(Report { decision, .. }: &Report<'_>, headers: &mut HeaderMap) {
     let reset = whole_seconds(decision.wait);
@@ -172,7 +172,7 @@ fn write_legacy(Report { decision, .. }: &Report<'_>, headers: &mut HeaderMap) {
     }
 }
 
-/// An upstream or an inner layer may have written the same fields. Then the tightest speaks.
+/// If an upstream or an inner layer has written the same fields, the one with less room wins.
 fn write_openai(report @ Report { decision, .. }: &Report<'_>, headers: &mut HeaderMap) {
     let mut text = Text::new();
     let names =

@@ -1,4 +1,4 @@
-//! What became of a request whose response says 200 whatever happened.
+//! The real outcome of a response whose HTTP status is always 200, as in gRPC.
 
 use http::{Response, StatusCode, response};
 
@@ -8,7 +8,8 @@ use super::rpc::GRPC_STATUS;
 #[derive(Clone, Copy)]
 struct Refused(StatusCode);
 
-/// Lets outer layers know a refusal that its protocol or a hook has dressed as something else.
+/// Lets outer layers recognise a refusal that has a success status, because of its protocol or a
+/// hook.
 #[inline]
 pub(crate) fn mark_refusal<B>(response: &mut Response<B>, status: StatusCode) {
     if response.status() < StatusCode::BAD_REQUEST {

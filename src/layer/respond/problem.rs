@@ -54,7 +54,8 @@ pub(crate) fn failed(error: &Error) -> Response<Bytes> {
     problem(status, body.body_after(r#"{"type":"about:blank","title":""#))
 }
 
-/// What a client may know of an error. Its own mistakes are spelled out; ours go to the log.
+/// The status and the detail for a client. Its own mistakes are spelled out, and the server's go
+/// only to the log.
 pub(crate) fn explain(error: &Error) -> (StatusCode, String) {
     let (status, detail) = match error.kind() {
         ErrorKind::MissingKey | ErrorKind::InvalidKey => {

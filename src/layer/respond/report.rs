@@ -15,7 +15,7 @@ pub(crate) struct Report<'a> {
     pub(super) decision: Decision,
     pub(super) style: Headers,
     description: Option<&'static Description>,
-    /// Which of the limits with this name it is, from 1.
+    /// 1 for the first limit with this name, 2 for the second, and so on.
     pub(super) ordinal: u32,
     /// How many limits of its group have this name.
     pub(super) same_name_count: u16,
@@ -33,7 +33,7 @@ impl<'a> Report<'a> {
         Self { description: Some(description), ..report }
     }
 
-    /// The ready-made parts of its headers, unless it has none or has had to change its name.
+    /// The pre-rendered header parts, unless there are none or the name has been given a number.
     #[inline]
     pub(super) fn header_parts(&self) -> Option<&'static HeaderParts> {
         Some(&self.description.filter(|_| self.ordinal == 1)?.header_parts)
@@ -69,7 +69,8 @@ impl<'a> Report<'a> {
     }
 }
 
-/// Which of the quota's windows has this length. A decision in flight gives its only one none.
+/// The index of the window with this length. A quota in flight reports length 0, and has one
+/// window.
 #[inline(always)]
 fn window_index(quota: &Quota, window: Nanos) -> usize {
     quota.windows().iter().position(|it| it.length == window).unwrap_or(0)
@@ -92,12 +93,13 @@ pub(crate) fn describe(limiter: &str, quota: &Quota) -> HeaderParts {
     HeaderParts { policy: policy.leak_header(), names: quota.windows().iter().map(name).collect() }
 }
 
-/// The report of a lone limit that has admitted a request, in half the size.
+/// A single limit's [`Report`] of an admission, in half the size, since it is moved with the
+/// future.
 pub(crate) struct CompactReport {
     description: &'static Description,
     remaining: u64,
     wait: Nanos,
-    /// The place of the window that the decision describes.
+    /// The index of the window that the decision describes.
     window: u8,
     style: Headers,
 }
@@ -139,7 +141,7 @@ fn reported<'a, 'g>(group: &'a Group<'g>) -> impl Iterator<Item = (&'a Part<'g>,
     parts.filter_map(|part| Some((part, part.decision()?)))
 }
 
-/// `style` is that of the layer with this place.
+/// A report for each enforced limit. `style` maps a member's index to its header style.
 #[inline(always)]
 pub(crate) fn of<'a>(group: &'a Group, style: impl Fn(usize) -> Headers) -> Few<Report<'a>> {
     let mut reports = Few::Empty;

@@ -30,7 +30,8 @@ pub(crate) enum Call {
 impl Call {
     #[inline]
     pub(crate) fn of(request: &Parts) -> Option<Self> {
-        // Only a POST may win a 200 by naming a content type.
+        // Only a POST is recognised by its content type. Otherwise any client could turn its 429
+        // into a 200, which a proxy might take as permission.
         match request.method {
             Method::POST => Self::of_post(request),
             Method::GET => {

@@ -7,8 +7,8 @@ use http::{HeaderName, HeaderValue};
 
 use crate::quota::{Nanos, Span};
 
-/// Most texts fit in this, and then need no buffer on the heap. A larger one would take
-/// longer to clear than that saves.
+/// The size of the stack buffer. Most texts fit, and a larger one takes longer to zero than it
+/// saves.
 const SHORT: usize = 96;
 
 pub(super) struct Text {

@@ -107,7 +107,7 @@ fn clean(path: &str) -> Result<Vec<String>, Error> {
     Ok(readings)
 }
 
-/// The one spelling of a segment that all its other spellings are turned into.
+/// The canonical percent-encoding of a segment.
 pub(super) fn respell(segment: &str) -> String {
     let mut respelled = String::new();
     push_respelled(&mut respelled, segment);

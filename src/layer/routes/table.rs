@@ -15,7 +15,7 @@ use crate::few::Few;
 
 #[derive(Clone)]
 pub(crate) struct Route<T> {
-    /// Routes compete only with those of the same owner.
+    /// Which limit it belongs to. Each owner gets its own best match.
     pub(crate) owner: usize,
     pub(crate) pattern: Arc<Pattern>,
     pub(crate) value: T,
@@ -29,7 +29,7 @@ pub(crate) struct Table<T> {
     has_folders: bool,
 }
 
-/// A tree with a level for each segment. Its numbers are places in `routes`.
+/// A trie with a level for each path segment. Its numbers are indices into `routes`.
 #[derive(Clone, Default)]
 struct Node {
     ends: Few<usize>,
@@ -58,7 +58,7 @@ impl<T> FromIterator<Route<T>> for Table<T> {
 }
 
 impl<T> Table<T> {
-    /// A table whose routes all compete.
+    /// A table with one owner, and so at most one match.
     pub(crate) fn of(routes: impl IntoIterator<Item = (Arc<Pattern>, T)>) -> Self {
         routes.into_iter().map(|(pattern, value)| Route { owner: 0, pattern, value }).collect()
     }
@@ -118,7 +118,7 @@ impl<T> Table<T> {
 
     fn find_for_folder(&self, method: &Method, path: &str, found: &[&Route<T>]) -> Few<&Route<T>> {
         let trimmed = self.find(method, path);
-        // A wildcard that matches without the slash has had its chance with it.
+        // Skip wildcards: one that applies has already matched the path with its slash.
         let trimmed = trimmed.iter().filter(|route| !route.is_wildcard());
 
         let index = self.find(method, &[path, "/", INDEX].concat());

@@ -43,7 +43,7 @@ pub(super) enum Cost {
     ByRoute(Table<u64>),
 }
 
-/// How errors speak of a limit.
+/// How error messages refer to a limit.
 pub(super) fn location(name: &str) -> String {
     format!("limit {name:?}")
 }

@@ -139,7 +139,8 @@ impl Rules {
         self
     }
 
-    /// A member for each limit, and the code that they use: what is `kept`, and what these rules add.
+    /// Builds a member for each limit. Also returns the keys and estimates that they use: those
+    /// `kept` from earlier rules, and those that these add.
     ///
     /// `template` has the store. `limiter` is called only once nothing can fail.
     pub(super) fn members(
@@ -175,7 +176,8 @@ impl Rules {
         Ok((members.collect(), registered))
     }
 
-    /// Holds a limit against the program and its store, and returns its extractor.
+    /// Checks that the store can enforce a limit and that its key is known, and returns its
+    /// extractor.
     fn check(
         &self,
         limit: &Limit,

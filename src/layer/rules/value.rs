@@ -1,4 +1,4 @@
-//! A part of the file, before it has a meaning.
+//! An untyped value from the file, in any serde format.
 //!
 //! A limit is read whole before it is checked, so that an error can name it wherever its `name`
 //! stands. The readers here take every form in which a format or a person may give the same thing.

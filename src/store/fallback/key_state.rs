@@ -1,4 +1,4 @@
-//! What a replica knows of one key, and how that meets Redis's answers.
+//! What a replica knows of one key, and how it reconciles that with Redis's answers.
 
 use super::{LocalCheck, LogVersion, Micros, RedisAnswer, StampedDecision};
 use crate::decision::Tally;
@@ -12,12 +12,12 @@ pub(super) struct KeyState {
     /// This replica's own admissions.
     pub(super) log: Log,
     refusal: Refusal,
-    /// Of the latest sighting, or 0 before the first.
+    /// The generation of Redis's log in the latest answer, or 0 before the first.
     generation: u64,
     seen: Micros,
-    /// Until then, Redis should hold something that this replica has seen.
+    /// Redis should keep this log until then. If it is gone sooner, it was lost.
     expected_until: Micros,
-    /// Until then, Redis's log is known to be incomplete.
+    /// Until then, Redis's log lacks admissions that it lost, so this replica's own count too.
     incomplete_until: Micros,
 }
 
@@ -33,7 +33,8 @@ struct Refusal {
 }
 
 impl KeyState {
-    /// Whether this sighting is the first sign that Redis's log has gone early, with no reset.
+    /// Whether this answer is the first to show that Redis lost the log: it is a new one, the old
+    /// one was not due to expire, and there was no reset.
     pub(super) fn detects_lost_log(&self, version: LogVersion) -> bool {
         self.is_new_log(version)
             && !version.follows_reset
@@ -64,7 +65,7 @@ impl KeyState {
         self.generation != 0 && self.generation != version.generation && self.seen <= version.time
     }
 
-    /// Follows Redis from one log to the next. Returns whether its log has all that is known here.
+    /// Applies the resets and bans that an answer shows. Returns whether Redis's log is complete.
     pub(super) fn observe(
         &mut self,
         &RedisAnswer { version, ban_left, .. }: &RedisAnswer<'_>,
@@ -90,7 +91,7 @@ impl KeyState {
         is_complete
     }
 
-    /// Takes note that Redis holds something of this key for `length` from `time`.
+    /// Records that Redis should keep this log for `length` from `time`.
     fn expect(&mut self, time: Micros, length: Nanos) {
         self.expected_until = self.expected_until.max(time + length / 1_000);
     }
@@ -125,7 +126,7 @@ impl KeyState {
         StampedDecision::new(self.log.apply_ban(quota, decision, now), self.log.stamp(now))
     }
 
-    /// Records an admission, which Redis made at `time` unless this replica did.
+    /// Records an admission. `time` is Redis's, or `None` if this replica decided alone.
     pub(super) fn admitted(
         &mut self,
         LocalCheck { quota, cost, .. }: &LocalCheck,
@@ -144,7 +145,7 @@ impl KeyState {
         }
     }
 
-    /// This replica's own tallies, with what the last refusal showed.
+    /// This replica's own tallies, raised to what Redis's last refusal showed.
     fn tallies(
         &self,
         LocalCheck { quota, cost, .. }: &LocalCheck,
@@ -195,12 +196,13 @@ impl Refusal {
         Self { window: decision.window, used, until: now + decision.wait, seen }
     }
 
-    /// What filled one window is in every longer one too, but says nothing of a shorter.
+    /// Units that filled one window count in every longer one too, but perhaps not in a shorter.
     fn counts_in(&self, window: &Window) -> bool {
         window.length >= self.window
     }
 
-    /// An admission that did not fit in the room that was left shows the refusal to be out of date.
+    /// Counts a later admission. If it could not have fitted, the refusal is out of date, and is
+    /// dropped.
     fn admitted(&mut self, quota: &Quota, cost: u64, now: Nanos) {
         let fits = |window: &Window| !self.counts_in(window) || window.fits(self.used, cost);
         if now < self.until && quota.windows().iter().all(fits) {

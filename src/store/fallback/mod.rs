@@ -1,7 +1,7 @@
 //! What this replica knows by itself: its own admissions, and the refusals and bans it has seen.
 //!
-//! It is kept up while Redis answers. It decides alone when Redis does not, and has a say beside
-//! Redis for a key whose log Redis has lost.
+//! It is updated while Redis answers. It decides alone during an outage, and supplements Redis's
+//! count for a key whose log Redis has lost.
 
 mod key_state;
 
@@ -29,7 +29,7 @@ pub(super) struct Fallback {
     clock: Clock,
 }
 
-/// Which log an answer from Redis was about, and when.
+/// Which incarnation of a key's log an answer from Redis was about, and when.
 #[derive(Clone, Copy)]
 pub(super) struct LogVersion {
     pub(super) time: Micros,
@@ -62,7 +62,7 @@ pub(super) struct RedisAnswer<'a> {
 
 pub(super) struct StampedDecision {
     pub(super) decision: Decision,
-    /// Finds the admission here again.
+    /// Identifies the admission in this replica's own log, for a refund.
     pub(super) stamp: Stamp,
 }
 
@@ -81,13 +81,14 @@ impl Fallback {
         self.table.entry(id, self.clock.now()).visit(visit)
     }
 
-    /// Whether this sighting is the first sign that Redis's log has gone early, with no reset.
+    /// Whether this answer is the first to show that Redis lost the log.
     pub(super) fn detects_lost_log(&self, id: LocalId, version: LogVersion) -> bool {
         let mut entry = self.table.entry(id, self.clock.now());
         entry.known().is_some_and(|known| known.detects_lost_log(version))
     }
 
-    /// Has what this replica knows count beside Redis's answers, until what was lost has expired.
+    /// Makes this replica's own count supplement Redis's, until the lost entries would have
+    /// expired.
     pub(super) fn mark_log_lost(&self, id: LocalId) {
         self.visit(id, |known, _| known.mark_log_lost());
     }
@@ -111,8 +112,8 @@ impl Fallback {
         verdict?
     }
 
-    /// Decides a group, and records it if all of it is admitted. What was `from_redis` from Redis stands
-    /// unless a log is incomplete. If nothing was, this replica decides alone.
+    /// Decides a group, and records it if all of it is admitted. Redis's answers stand unless a log
+    /// is incomplete. With no answers, this replica decides alone.
     pub(super) fn decide(
         &self,
         checks: &[LocalCheck],
@@ -159,7 +160,7 @@ impl Fallback {
         self.table.update_uncapped(key, self.clock.now(), |known, now| known.record(check, now));
     }
 
-    /// Records units that were admitted since `first`, and that are refunded with its stamp.
+    /// Records prefetched units that were spent since `first`. Refunds of them carry that stamp.
     pub(super) fn record_since(&self, check: &LocalCheck, first: Stamp) {
         self.table.update_uncapped(
             (check.id, check.quota.windows()),

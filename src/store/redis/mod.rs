@@ -1,5 +1,5 @@
-//! The `client` runs each call through the Lua `script`. The `replica` adds what it knows itself,
-//! and `prefetch` spares a busy key the call.
+//! The Redis store. The `client` runs each call through the Lua `script`. The `replica` adds what
+//! this process knows by itself, and `prefetch` answers busy keys without a call.
 
 mod client;
 mod credentials;
@@ -316,7 +316,7 @@ impl Extended for RedisStore {
     }
 
     fn ban(&self, log: LogId<'_>, length: Duration) -> Reply<()> {
-        // The ban is queued first, so that no check which leaves from now on can pass it.
+        // Queue the ban first, so that every check sent after the stock is dropped will see it.
         let reply = self.replica.ban(self.replica.key(log), log.in_process(), length);
         self.prefetch.as_ref().inspect(|prefetch| prefetch.invalidate(log.in_process()));
         reply

@@ -1,4 +1,5 @@
-//! One limiter's evicted bans, in eight bytes each. No key's end comes out too early.
+//! The bans of one limiter's evicted keys, in eight bytes each. A lookup can overstate a ban, but
+//! never understates one.
 
 use crate::quota::Nanos;
 
@@ -15,7 +16,8 @@ pub(super) struct Bans {
 struct Bucket {
     /// A key's fingerprint, and the end of its ban.
     own: [(u32, u32); 15],
-    /// The latest end of the bans that found no place. It holds for every key of this bucket.
+    /// The latest end of the bans that did not fit in `own`. It applies to every key of this
+    /// bucket.
     shared: u32,
 }
 
@@ -39,7 +41,7 @@ impl Bans {
         self.expiry = self.expiry.max(Nanos::from(end) * GRAIN);
         let (at, fingerprint) = self.locate(hash);
         let Bucket { own, shared } = &mut self.buckets[at];
-        // A key that inherited the shared end needs no place for it.
+        // The shared end already covers this ban.
         if end <= *shared {
             return;
         }

@@ -12,12 +12,12 @@ use crate::quota::{Nanos, Window};
 use crate::store::id::LocalId;
 use crate::{Error, Quota};
 
-/// A shard is also swept before it grows. It then rests this long for every key in it, which keeps
-/// a flood from spending more than a sliver of its time on sweeps.
+/// A shard is swept before it grows, but at most once in this time multiplied by its keys. That
+/// keeps sweeps to a small share of a flood's time.
 const SWEEP_PAUSE_PER_KEY: Nanos = 50_000;
 
 impl<V: Expiring> Table<V> {
-    /// Locks the place of a key, whether or not it is known.
+    /// Locks a key's shard, and looks the key up.
     #[inline(always)]
     pub(in crate::store) fn entry(&self, id: LocalId, reading: Nanos) -> Entry<'_, V> {
         self.sweep_if_due(reading);
@@ -26,7 +26,8 @@ impl<V: Expiring> Table<V> {
         self.entry_in(self.lock(hash as usize), (id, hash), reading)
     }
 
-    /// The same for a caller who may hold other locks, and so must neither wait nor sweep.
+    /// [`Self::entry`] for a caller that may hold other locks. `None` if it would have to wait or
+    /// to sweep.
     #[inline(always)]
     pub(in crate::store) fn try_entry(&self, id: LocalId, reading: Nanos) -> Option<Entry<'_, V>> {
         let hash = self.hasher.hash_one(id.bits);
@@ -123,8 +124,8 @@ impl<V: Expiring> Entry<'_, V> {
         Some(self.resize(self.at?, change))
     }
 
-    /// Runs `change` on the key's value. While it finds no room, others are evicted and it runs
-    /// again, so it must do nothing that counts before it fails.
+    /// Runs `change` on the key's value. If it fails for lack of room, other keys are evicted and
+    /// it runs again, so it must record nothing before it fails.
     #[inline]
     pub(in crate::store) fn update<R>(
         self,
@@ -157,7 +158,7 @@ impl<V: Expiring> Entry<'_, V> {
         }
     }
 
-    /// Like [`Self::update`] for calls that add nothing, and so leave an unknown key unknown.
+    /// Like [`Self::update`] for calls that add nothing. An unknown key is not inserted.
     pub(in crate::store) fn visit<R>(mut self, visit: impl FnOnce(&mut V, Nanos) -> R) -> R {
         let Some(at) = self.at else {
             return visit(&mut self.table.first_value(&self.shard, self.id), self.now);
@@ -184,7 +185,7 @@ impl<V: Expiring> Entry<'_, V> {
         })
     }
 
-    /// A reset, a ban or a change of quota adds a few bytes without asking, so others make way afterwards.
+    /// A reset, a ban or a change of quota allocates without checking the cap, so evict afterwards.
     #[inline]
     fn keep_to_the_cap(self) {
         drop(self.shard);

@@ -15,14 +15,14 @@ pub(in crate::store) struct GroupKey<'a, V> {
     hash: u64,
     /// Which of the group's locks guards it.
     lock: usize,
-    /// Its place in its shard and its size, if it was known.
+    /// Its index in its shard and its heap size, unless it is a new key.
     held: Option<(usize, usize)>,
 }
 
 impl<V: Expiring> Table<V> {
     /// Runs `change` on the values of `keys`, which all differ.
     ///
-    /// It cannot stop halfway to evict, so it may allocate freely, and others make way afterwards.
+    /// It cannot stop halfway to evict, so it may pass the cap, and evicts afterwards.
     pub(in crate::store) fn update_all<'a, R>(
         &self,
         keys: impl Iterator<Item = (LocalId, &'a [Window])>,

@@ -25,7 +25,7 @@ use crate::quota::Nanos;
 use crate::telemetry::{self, Throttle};
 use crate::{Error, ErrorKind};
 
-/// Enough that threads rarely meet, and that a sweep of one is short at ten million keys.
+/// Enough that threads rarely contend, and that one is quick to sweep even with ten million keys.
 const MAX_SHARDS: usize = 256;
 /// A small cap gets fewer shards, so that their own size stays a small part of it.
 const BYTES_PER_SHARD: usize = 16 << 10;
@@ -53,11 +53,11 @@ pub(super) struct Table<V: Expiring> {
     full_warning: Throttle,
 }
 
-/// Held for nanoseconds, and yields to the scheduler when it is taken. A lock that can put threads
-/// to sleep needs a second atomic write to unlock, and was a third slower on a contended key.
+/// A spin lock that yields when contended, since it is held for nanoseconds. A sleeping lock needs
+/// a second atomic write to unlock, and is a third slower on a contended key.
 pub(super) type Lock<T> = SpinMutex<T, spin::Yield>;
 
-/// Keeps what threads write to off each other's cache lines.
+/// Aligns to a cache line, to avoid false sharing.
 #[repr(align(64))]
 pub(super) struct Padded<T>(pub(super) T);
 
@@ -117,8 +117,8 @@ impl<V: Expiring> Table<V> {
         }
     }
 
-    /// Sweeps the shards whose turn has come. Time says how many, so a few calls clean up
-    /// after many.
+    /// Sweeps the shards that are due. Elapsed time sets how many, so that a few calls can clean up
+    /// after a flood.
     #[cold]
     fn sweep(&self, now: Nanos) {
         let turn = SWEEP_ROUND / self.shards.len() as Nanos;
@@ -136,7 +136,7 @@ impl<V: Expiring> Table<V> {
         }
     }
 
-    /// Makes others give way to a change that has allocated without asking.
+    /// Evicts until the table is within the cap again, after a change that ignored it.
     #[inline]
     pub(super) fn keep_to_the_cap(&self, now: Nanos) {
         while !self.may_grow(0) && self.make_room(now).is_ok() {}
@@ -164,7 +164,7 @@ impl<V: Expiring> Table<V> {
         shard.advance_to(now);
         let max_overflow_bytes = self.max_bytes / OVERFLOW_SHARE / self.shards.len();
         self.track_size(&mut shard, |shard| {
-            // Expired keys go first, and live ones only if that frees next to nothing.
+            // Drop expired keys first. Evict live ones only if that frees less than a sixteenth.
             let before = shard.bytes();
             shard.sweep(0, &self.hasher);
             let is_enough = shard.bytes() <= before - before / 16;
@@ -185,6 +185,7 @@ impl<V: Expiring> Table<V> {
         }
     }
 
+    /// Runs `change`, and adds its effect on the shard's size to the table's totals and the metrics.
     fn track_size<R>(&self, shard: &mut Shard<V>, change: impl FnOnce(&mut Shard<V>) -> R) -> R {
         let (keys, bytes, overflow_bytes) = (shard.len(), shard.bytes(), shard.overflow_bytes());
         let result = change(shard);
@@ -196,7 +197,7 @@ impl<V: Expiring> Table<V> {
             (&self.overflow_bytes, overflow_bytes, shard.overflow_bytes()),
         ] {
             if after != before {
-                // A shrinking wraps round to a subtraction.
+                // If the size shrank, the wrapping addition subtracts.
                 total.fetch_add(after.wrapping_sub(before), Relaxed);
                 telemetry::bytes_changed(after.wrapping_sub(before) as isize);
             }

@@ -35,7 +35,7 @@ impl Overflow {
             + self.bans.iter().map(|(_, bans)| bans.heap_bytes()).sum::<usize>()
     }
 
-    /// The most that evictions can have taken from this key, if that is anything.
+    /// An upper bound on this key's evicted units and ban, or `None` if there are none.
     #[inline]
     pub(super) fn evicted_bound(
         &self,
@@ -51,7 +51,7 @@ impl Overflow {
         EvictedBound::new(parts, bans.map(|(_, bans)| bans.end(hash)).filter(|&end| end > now))
     }
 
-    /// Takes note of the windows that this limiter's new keys are checked under.
+    /// Gives the short ones among `windows` their own counters in this limiter's periods.
     pub(super) fn track_windows(&mut self, limiter: LimiterTag, windows: &[Window], now: Nanos) {
         for (_, period) in self.periods.iter_mut().filter(|(owner, _)| covers(*owner, limiter)) {
             windows.iter().for_each(|window| period.track_windows(window, now));
@@ -84,7 +84,7 @@ impl Overflow {
         self.periods.len() - 1
     }
 
-    /// Shrinks each period to its share, if there are to be this many, and returns that.
+    /// Shrinks each period to an equal share for `periods` of them, and returns that share.
     fn divide_memory(&mut self, max_bytes: usize, periods: usize) -> usize {
         let share = max_bytes.saturating_sub(self.bans_bytes()) / periods.max(1);
         let share = share.saturating_sub(size_of::<(Owner, Period)>());

@@ -1,4 +1,4 @@
-//! The evictions of one stretch of time.
+//! The evictions of one period, counted in a sketch.
 
 use super::short_window::ShortWindow;
 use super::sketch::Sketch;
@@ -13,7 +13,7 @@ const MAX_SHORT_WINDOWS: usize = 3;
 /// whole when the last of them has expired.
 pub(super) struct Period {
     opened: Nanos,
-    /// Of everything in the sketch together.
+    /// The sum of everything in the sketch.
     whole: Summary,
     sketch: Sketch,
     /// For the short windows that new keys have asked about, the shortest first.
@@ -54,7 +54,8 @@ impl Period {
             .for_each(|short_window| short_window.add(hash, summary.units, summary.latest, now));
     }
 
-    /// Adds a key's count to `parts`, with each unit dated as early as can be proved.
+    /// Adds a key's count to `parts`, split by age. Units that no short window holds must be older
+    /// than that window, so they can expire sooner.
     pub(super) fn evicted_bound(&self, hash: u64, now: Nanos, parts: &mut Vec<Summary>) {
         let total = self.sketch.count(hash);
         if total == 0 || self.expiry() <= now {
@@ -70,7 +71,8 @@ impl Period {
         parts.push(Summary { units: total - dated, latest, ..self.whole });
     }
 
-    /// Starts counting apart for `window`, with a quarter of the sketch's memory, if it is short.
+    /// Gives `window` its own counters, with a quarter of the sketch's memory, if it is short
+    /// enough.
     pub(super) fn track_windows(&mut self, window: &Window, now: Nanos) {
         let span = window.length + window.slot;
         let (Err(at), true) = (

@@ -11,8 +11,8 @@ use crate::log::EvictedBound;
 use crate::quota::{Nanos, Window};
 use crate::store::id::LimiterTag;
 
-/// A hash table with linear probing. Library tables double in size, so they stand up to half empty
-/// at 64 bytes a hole; this one grows by a sixth, and finds a key with one fetch from memory.
+/// A hash table with linear probing. Library tables double in size, and so can be half empty at 64
+/// bytes a slot. This one grows by a sixth, and usually finds a key with one cache miss.
 ///
 /// Keys leave only in a sweep or an eviction, which rebuild the table, so it needs no tombstones.
 pub(super) struct Shard<V> {
@@ -83,8 +83,8 @@ impl<V: Expiring> Shard<V> {
         self.overflow.track_windows(limiter, windows, self.latest);
     }
 
-    /// The time to judge at. Clocks are read before the lock is taken, so a reading can be older
-    /// than one that has already expired entries; recording at it could admit too much.
+    /// The time to decide at, which never goes back. Clocks are read before the lock is taken, so a
+    /// reading can be stale, and recording at it could admit too much.
     #[inline]
     pub(super) fn advance_to(&mut self, reading: Nanos) -> Nanos {
         self.latest = self.latest.max(reading);
@@ -165,12 +165,12 @@ impl<V: Expiring> Shard<V> {
         }
     }
 
-    /// Has a sweep look at this shard from `expiry` on.
+    /// Makes sure that sweeps from `expiry` on do not skip this shard.
     pub(super) fn expect_expiry(&mut self, expiry: Nanos) {
         self.next_expiry = self.next_expiry.min(expiry);
     }
 
-    /// Drops idle keys and gives spare memory back, unless the shard is still resting.
+    /// Drops expired keys and frees spare memory, unless the last sweep was too recent.
     pub(super) fn sweep(&mut self, pause_per_key: Nanos, hasher: &RandomState) {
         let now = self.latest;
         if now < self.next_expiry || now - self.last_sweep < pause_per_key * self.len as Nanos {

@@ -1,7 +1,8 @@
-//! The part of a sketch's count that came lately.
+//! Counts recent evictions separately, for a window that is much shorter than its limiter's
+//! longest.
 //!
-//! A sketch dates all that it holds at its latest eviction. In a flood that is always just now, so
-//! a day's worth of shared counts would fill a window of one second, and keep it full.
+//! The main sketch dates all its units at its latest eviction, which in a flood is always now.
+//! Without this, a day's shared counts would keep a one-second window full.
 
 use super::sketch::Sketch;
 use crate::quota::Nanos;
@@ -10,7 +11,8 @@ pub(super) struct ShortWindow {
     /// How far back this looks.
     pub(super) span: Nanos,
     opened: Nanos,
-    /// When `current` was empty. It takes evictions for one span, and `previous` has the span before.
+    /// When `current` was started. It takes evictions for one span, and `previous` has the span
+    /// before.
     rotated_at: Nanos,
     current: Sketch,
     previous: Sketch,

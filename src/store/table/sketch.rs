@@ -41,7 +41,7 @@ impl Sketch {
         }
     }
 
-    /// Each new counter takes the highest of those whose keys it now stands for.
+    /// Each new counter takes the highest of the old ones that it covers, so no count gets lower.
     pub(super) fn shrink_to(&mut self, bytes: usize) {
         let (old, new) = (self.counters.len() as u64, Self::len_for(bytes) as u64);
         if new < old {

@@ -32,7 +32,8 @@ pub(super) fn choose(mut candidates: Vec<Candidate>) -> Vec<Candidate> {
     if candidates.is_empty() {
         return candidates;
     }
-    // Ties are spread over the table. Emptying one end of it would crowd the rest, once it shrinks.
+    // Reversed bits spread ties over the table. Emptying one end would make long probe runs at the
+    // other once it shrinks.
     let order = |Candidate { at, weight, .. }: &Candidate| {
         (weight.units.max(1), weight.latest, at.reverse_bits())
     };
@@ -40,7 +41,7 @@ pub(super) fn choose(mut candidates: Vec<Candidate>) -> Vec<Candidate> {
     candidates.select_nth_unstable_by_key(last, order);
     candidates.truncate(last + 1);
 
-    // If light keys are fewer than a quarter, heavy ones must not make up the number.
+    // If fewer than a quarter of the keys are light, evict only those, and spare the heavy ones.
     let (light, ..) = order(candidates.select_nth_unstable_by_key(last / 4, order).1);
     candidates.retain(|candidate| candidate.weight.units <= light.saturating_mul(2));
     candidates

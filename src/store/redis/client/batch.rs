@@ -43,16 +43,17 @@ pub(super) enum Outcome {
     KeyFailed(Error),
     /// The call may or may not have run.
     Lost(Error),
-    /// The call did not run, here and in the cases below, so sending it again is safe.
+    /// The call did not run, so it is safe to send again. That also holds for all the variants
+    /// below.
     Rejected(Error),
-    /// The calls before it in its run had taken long enough.
+    /// The script reached its work limit before this call.
     Deferred,
     UnknownScript,
     CrossSlot,
     Redirected(Option<Address>, Routing),
 }
 
-/// The jobs of one round trip. No run is empty.
+/// The jobs of one round trip, grouped by the run of the script that they share. No run is empty.
 pub(super) struct Batch {
     runs: Vec<Vec<Job>>,
 }
@@ -105,7 +106,7 @@ impl Batch {
             ));
         }
         let mut redis = connection.redis.clone();
-        // Tokio's budget must not hold a batch back at its first poll, which is what sends it.
+        // The first poll is what sends the batch, so Tokio's cooperative budget must not skip it.
         Box::pin(tokio::task::unconstrained(async move {
             redis.send_packed_commands(&pipeline, 0, pipeline.len()).await
         }))
@@ -152,7 +153,8 @@ pub(super) async fn probe(
 ) -> Result<(), Error> {
     let call = Call::new(key.to_owned(), Request::usage(&Quota::per_second(1)));
     let run = script::command(settings, Form::Source, &[&call]);
-    // The error for an unknown command quotes its arguments, and cannot be read if they are binary.
+    // Send a text-only command first. If scripting is unknown, the error quotes the arguments, and
+    // binary ones would make it unparseable.
     let mut text_only = redis::cmd("EVALSHA");
     text_only.arg("0".repeat(40)).arg(1).arg(key);
     for reply in connection.ask_all(&[text_only, run]).await {

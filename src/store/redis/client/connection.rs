@@ -52,7 +52,7 @@ pub(super) enum Mode {
 }
 
 impl Connection {
-    /// Tries `addresses` in turn, and leaves the one that worked first.
+    /// Tries `addresses` in turn, and rotates the one that worked to the front.
     pub(super) async fn open_any(
         settings: &Settings,
         addresses: &mut [Address],
@@ -186,7 +186,7 @@ impl Connection {
         self.driver.poll_unpin(cx)
     }
 
-    /// Only for a connection with nothing in flight, on which a server has no other reason to speak.
+    /// Valid only with nothing in flight, when a readable socket can only mean that it was closed.
     pub(super) fn has_hung_up(&self) -> bool {
         self.peeker.is_readable()
     }

@@ -16,7 +16,7 @@ pub(super) struct Corrections {
     jobs: VecDeque<Job>,
     /// How many have ever left.
     taken: u64,
-    /// By the hash of a key: how many must have left for all of that key's to have.
+    /// By the hash of a key: the value of `taken` at which its last correction will have been sent.
     last_position: HashMap<u64, u64>,
 }
 
@@ -49,7 +49,8 @@ impl Corrections {
         Some(job)
     }
 
-    /// A mark for [`Self::has_passed`], after all that is owed to the keys of `call` by now.
+    /// A mark for [`Self::has_passed`], which is reached once the queued corrections for the keys
+    /// of `call` have been sent.
     pub(super) fn mark_for(&self, call: &Call) -> u64 {
         let keys = call.requests.iter().filter(|_| !self.jobs.is_empty());
         keys.filter_map(|(key, _)| self.last_position.get(&self.hash(key)).copied())

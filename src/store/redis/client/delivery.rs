@@ -49,7 +49,8 @@ impl Delivery<'_> {
                 self.retry_or_fail(job, &error, may_repeat);
             }
             Outcome::Deferred => {
-                // Each run gets some calls done, so this ends without being counted as a try.
+                // Not counted as a try. Each run completes some calls, so this cannot repeat for
+                // ever.
                 job.tries = (job.tries - 1).max(1);
                 self.send_again(job, self.server);
             }
@@ -73,8 +74,8 @@ impl Delivery<'_> {
         }
     }
 
-    /// A check that runs twice may cost its client its units twice. That is the lesser harm only
-    /// where it would otherwise be decided locally, although the server may be up.
+    /// Whether a call that may have run can be sent again. A repeated check can charge twice, which
+    /// is accepted only where the alternative is to decide locally.
     fn may_run_twice(&self, job: &Job) -> bool {
         match job.call.kind() {
             Kind::Check => self.router.settings.on_failure == OnFailure::LimitLocally,
@@ -83,7 +84,8 @@ impl Delivery<'_> {
         }
     }
 
-    /// One failure is routine: a connection was cut, a primary has changed, a token has expired.
+    /// Retries once, since one failure is routine: a cut connection, a new primary, an expired
+    /// token. Corrections that are safe to repeat are always retried.
     fn retry_or_fail(&mut self, mut job: Job, error: &Error, may_repeat: bool) {
         self.failed_key.get_or_insert_with(|| job.call.key().to_owned());
         let has_failed_before = std::mem::replace(&mut job.has_failed, true);

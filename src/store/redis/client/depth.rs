@@ -41,8 +41,8 @@ impl PipelineDepth {
         !is_full && !self.is_draining
     }
 
-    /// Only a batch with none ahead of it can show that the round trip has grown. It takes two in a
-    /// row, because one may have met a hiccup.
+    /// Updates the round-trip estimate. It can grow only through batches that had none ahead of
+    /// them, and only after two in a row, since one may be an outlier.
     pub(super) fn answered(&mut self, after: Duration, was_first: bool) {
         if was_first {
             self.round_trip = std::mem::replace(&mut self.last_unloaded, after);

@@ -1,4 +1,4 @@
-//! What Redis's errors mean for a limiter: what will pass, and what someone must fix.
+//! Sorts Redis's errors into transient ones and set-up errors that someone must fix.
 //!
 //! This goes by the error's code. Only `ERR`, which covers all kinds, is told apart by its text.
 
@@ -39,7 +39,7 @@ pub(super) fn set_up(server: impl Display, cause: impl Display) -> Error {
     Error::config(format!("Redis at {server} is set up wrongly for this client: {cause}"))
 }
 
-/// The server's words, without the arguments that it quotes: one of them may be a password.
+/// The error's text, without the arguments that it quotes, since one of them may be a password.
 fn error_text(error: &ServerError) -> String {
     let details = error.details().unwrap_or("");
     let details = details.split(", with args").next().unwrap_or(details);
@@ -51,7 +51,7 @@ fn mentions(error: &ServerError, signs: &[&str]) -> bool {
     signs.iter().any(|sign| text.contains(sign))
 }
 
-/// What to do about an error that will not pass by itself.
+/// How to fix an error, unless it is transient.
 fn remedy(error: &ServerError) -> Option<&'static str> {
     const ALLOW: &str = "allow it for this user";
     const CHECK_LOGIN: &str = "check the user and the password";
@@ -60,7 +60,7 @@ fn remedy(error: &ServerError) -> Option<&'static str> {
         "NOAUTH" | "WRONGPASS" => Some(CHECK_LOGIN),
         "NOPERM" => Some(ALLOW),
         "DENIED" => Some("let it accept other hosts"),
-        // The script's own.
+        // Raised by our script.
         "NOTIME" => Some(NEEDS_CLOCK),
         code if TRANSIENT.contains(&code) => None,
         _ if says(&["compil", "syntax error", "unexpected symbol"]) => {

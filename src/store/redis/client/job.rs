@@ -26,9 +26,10 @@ pub(super) struct Job {
     pub(super) form: Form,
     /// When it came to its server, on that server's clock.
     pub(super) queued: Duration,
-    /// Its place in the order of arrival at its server's queue.
+    /// Its sequence number in its server's queue.
     pub(super) arrival: u64,
-    /// What is owed to its keys has been sent once the queue has passed this.
+    /// It must not be sent until this many corrections have left the queue, so that it sees earlier
+    /// refunds of its keys.
     pub(super) corrections_mark: u64,
     /// How often it has been sent.
     pub(super) tries: u8,
@@ -37,7 +38,8 @@ pub(super) struct Job {
     waiter: Option<Waiter>,
     /// Whether its caller stays for the answer, however long an outage holds it up.
     pub(super) needs_answer: bool,
-    /// Set for as long as this is a refund, a settlement or a ban whose fate nobody has been told.
+    /// Where to report its loss. Set for a correction (a refund, a settlement or a ban) until it
+    /// has been answered or has failed.
     if_lost: Option<Arc<LostRefunds>>,
 }
 
@@ -63,7 +65,8 @@ impl Job {
         }
     }
 
-    /// Whether it must reach Redis even if its caller has gone, or must wait out an outage.
+    /// Whether it is a refund, a settlement or a ban. Those wait out an outage, and are sent even
+    /// if their caller has gone.
     pub(super) fn is_correction(&self) -> bool {
         self.if_lost.is_some()
     }
@@ -93,7 +96,7 @@ impl Job {
         }
     }
 
-    /// Lets the caller go before there is an answer. For what is still owed, that is no error.
+    /// Stops the caller's wait with `cause`. A correction stays queued, so its caller gets `Ok`.
     pub(super) fn release(&mut self, cause: &Error) {
         if self.waiter.is_some() && !self.needs_answer {
             self.send_result(if self.is_correction() {
@@ -104,7 +107,7 @@ impl Job {
         }
     }
 
-    /// Returns the news if nobody is there to hear it.
+    /// Sends the result to the caller, or returns it if the caller has gone.
     fn send_result(&mut self, result: Result<Answers, Error>) -> Option<Result<Answers, Error>> {
         match self.waiter.take() {
             Some(waiter) => waiter.send(result).err(),

@@ -1,7 +1,10 @@
 //! Runs calls on Redis.
 //!
-//! A call goes through the `router` to a `server`, and waits in its `queue`. That server's `worker`
-//! keeps a `connection` up, over which a `session` sends the queue a `batch` at a time.
+//! A call goes through the `router` to a `server`, and waits in its `queue` as a `job`. That
+//! server's `worker` keeps a `connection` up, over which a `session` sends the queue a `batch` at a
+//! time.
+//!
+//! Refunds, settlements and bans are called corrections. Unlike checks, they wait out an outage.
 //!
 //! The client has a thread of its own, which alone judges whether a server is down. So a caller's
 //! stalled runtime is never taken for a silent server, and refunds, leases and probes go on without it.
@@ -89,8 +92,8 @@ impl Client {
         (&mut awaited.answer).await.unwrap_or_else(|_| Err(stopped()))
     }
 
-    /// Queues a refund, a settlement or a ban at once. It goes on if the future is dropped, and has
-    /// no answers if it is still owed.
+    /// Queues a correction at once, which goes on if the future is dropped. During an outage the
+    /// future gives no answers, and the correction stays queued.
     pub(super) fn submit_correction(
         &self,
         call: Arc<Call>,
@@ -109,7 +112,7 @@ impl Client {
         answer
     }
 
-    /// Their clock reads the same on the client's thread as on its callers'.
+    /// The settings, with a clock that reads the same on the client's thread as on its callers'.
     pub(super) fn settings(&self) -> Arc<Settings> {
         self.router.settings.clone()
     }
@@ -130,7 +133,7 @@ impl Client {
     }
 }
 
-/// Takes back the charge in an answer that has come, if its caller leaves without reading it.
+/// Refunds the charge in an answer that arrives just as its caller is dropped.
 struct RefundIfUnread<'a> {
     client: &'a Client,
     call: &'a Call,
@@ -171,7 +174,7 @@ async fn outlive_store(store_dropped: oneshot::Receiver<()>, lost_refunds: Weak<
     let _never_sent = store_dropped.await;
     for _ in 0..SHUTDOWN_GRACE.div_duration_f64(SHUTDOWN_POLL) as u32 {
         tokio::time::sleep(SHUTDOWN_POLL).await;
-        // The router holds one, and so does each refund that is still owed.
+        // The router holds one reference, and each queued correction another.
         if lost_refunds.strong_count() <= 1 {
             break;
         }

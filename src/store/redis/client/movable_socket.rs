@@ -33,7 +33,7 @@ pub(super) struct MovableSocket {
     stream: Option<Box<dyn Movable>>,
 }
 
-/// Looks at a socket without waiting for any runtime to.
+/// A second handle on a socket, to peek at it without going through a runtime.
 pub(super) struct Peeker(Socket);
 
 impl Peeker {

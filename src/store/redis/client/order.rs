@@ -4,13 +4,13 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::job::Job;
 
-/// Puts the callers who can share a step side by side. Their steps go last, with those that take
-/// units ahead, because the script's fast paths end at the first one.
+/// Makes the jobs that can share a step adjacent. Shared steps and prefetches go last, because the
+/// script's fast paths stop at the first of them.
 pub(super) fn order_for_shared_steps(jobs: Vec<Job>) -> Vec<Job> {
     if jobs.len() < 3 {
         return jobs;
     }
-    // A step is known by the place of its first job.
+    // A step is identified by the index of its first job.
     let mut latest_steps = HashMap::<&str, usize>::with_capacity(jobs.len());
     let (mut steps, mut goes_last) = (Vec::with_capacity(jobs.len()), vec![false; jobs.len()]);
     for (at, job) in jobs.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Tells of an outage when it starts, for as long as it lasts, and when it ends.
+//! Logs an outage when it starts, every 10 s while it lasts, and when it ends.
 
 use std::time::Duration;
 

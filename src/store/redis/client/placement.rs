@@ -1,8 +1,9 @@
-//! Where a session runs: at home on the client's thread, or as a guest on its callers' runtime.
+//! Which runtime polls a session: the client's own thread, or its callers' runtime.
 //!
-//! Home is always safe, but each call then crosses threads twice, which costs a third of the
-//! throughput. So while many calls come from one runtime, the session moves there. It comes home as
-//! soon as another runtime calls, or a tick passes without a reply.
+//! The client's thread is always safe, but each call then crosses threads twice, which costs a
+//! third of the throughput. So while many calls come from one runtime, a task there polls the
+//! session. The session moves back as soon as another runtime calls, or a tick passes without a
+//! reply.
 
 use std::sync::{Arc, Weak};
 
@@ -13,7 +14,7 @@ use tokio::task::JoinSet;
 /// With fewer replies in a tick, moving would cost more than it saves.
 const MIN_REPLIES_TO_MOVE: u32 = 4;
 
-/// What a guest's task is given.
+/// Given to the task on the callers' runtime, which may poll the session while this is valid.
 pub(super) struct TaskToken {
     alive: Weak<()>,
     pub(super) waker: Arc<AtomicWaker>,
@@ -29,7 +30,7 @@ impl TaskToken {
 #[derive(Default)]
 pub(super) struct Placement {
     caller_task: Option<CallerTask>,
-    /// Those of the current tick.
+    /// The runtimes that calls have come from in the current tick.
     callers: Callers,
 }
 
@@ -54,7 +55,8 @@ impl Placement {
         self.caller_task.is_some()
     }
 
-    /// Takes note of the calling thread's runtime. Returns whether that brought the session home.
+    /// Records the calling thread's runtime. Returns whether that moved the session back to the
+    /// client's thread.
     pub(super) fn note_caller(&mut self) -> bool {
         let caller = Handle::try_current().ok();
         let id = caller.as_ref().map(Handle::id);
@@ -70,7 +72,8 @@ impl Placement {
         self.caller_task.as_ref().map(|caller_task| &caller_task.waker)
     }
 
-    /// Ends a tick that brought this many `replies`. `task` makes the guest's task, if one is due.
+    /// Decides where the session runs, after a tick with this many `replies`. `task` makes the task
+    /// for the callers' runtime.
     pub(super) fn end_tick<F>(&mut self, replies: u32, task: impl FnOnce(TaskToken) -> F)
     where
         F: Future<Output = ()> + Send + 'static,

@@ -12,11 +12,12 @@ use super::job::Job;
 use crate::Error;
 use crate::store::redis::script::{Answers, Call};
 
-/// In requests. Past this, a bigger batch saves little and only holds Redis up for longer.
+/// The most requests in a batch. A bigger one saves little, and blocks Redis for longer.
 const MAX_BATCH: usize = 64;
-/// The callers of one line who go in one turn, if they can share a step and so count as one request.
+/// The most identical checks that go in one turn. They share a step, and so count as one request.
 const MAX_SHARERS: usize = 64;
-/// In callers. All of them wake at once, and this process is busy with them while Redis is not.
+/// The most callers in a batch. They all wake at once, and Redis may be idle while this process
+/// serves them.
 const MAX_CALLERS: usize = 128;
 /// About what a server works off in the time that a call may wait by default.
 const MAX_WAITING: usize = 262_144;
@@ -68,8 +69,8 @@ impl Queue {
         None
     }
 
-    /// Takes some of what is owed, and then some callers from each line in turn. A call never
-    /// passes what was owed to its own keys when it came. Those who have given up are left out.
+    /// Takes some corrections, and then callers from each line in turn. A call never overtakes an
+    /// earlier correction for its own keys. Callers who have gone are dropped.
     pub(super) fn take_batch(&mut self) -> Vec<Job> {
         let corrections = self.corrections.len().min(MAX_BATCH - self.waiting.min(MAX_BATCH / 2));
         let mut batch = Vec::with_capacity(MAX_CALLERS.min(corrections + self.waiting));
@@ -112,7 +113,7 @@ impl Queue {
         line.drain(..earlier).for_each(|job| drop(job.answer(refusal.clone())));
     }
 
-    /// Lets go of the callers who came before `time`. What is owed stays queued.
+    /// Fails the callers who queued before `time`. Corrections stay queued.
     pub(super) fn release_before(&mut self, time: Duration, cause: impl FnOnce() -> Error) {
         if time <= self.earliest {
             return;

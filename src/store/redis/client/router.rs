@@ -32,7 +32,7 @@ pub(super) struct Router {
     nodes: Mutex<HashMap<Address, Arc<Server>>>,
     refresh: Notify,
     is_cluster: AtomicBool,
-    /// Set for an endpoint that hides its shards, but still minds slots.
+    /// Set for an endpoint that looks like one server, but has answered `CROSSSLOT`.
     rejects_cross_slot: AtomicBool,
     pub(super) health: Health,
     start_worker: StartWorker,
@@ -84,7 +84,7 @@ impl Router {
         }
     }
 
-    /// Queues a call that is owed, and that nobody waits for.
+    /// Queues a correction that nobody waits for.
     pub(super) fn submit_detached(&self, call: Arc<Call>) {
         self.submit(Job::new(call, None, &self.lost_refunds));
     }
@@ -99,7 +99,7 @@ impl Router {
         !has_slots || Grouping::BySlot.allows(call)
     }
 
-    /// Starts a job afresh that its server can no longer take.
+    /// Routes a job again, after its server was retired or lost its slots.
     pub(super) fn reroute(&self, mut job: Job) {
         (job.tries, job.routing) = (0, Routing::Batched);
         self.submit(job);
@@ -179,12 +179,13 @@ impl Router {
         if before.by_slot.is_empty() {
             before.default_server.retire().for_each(|job| self.reroute(job));
         }
-        // A primary that is down may have lost the slots of the calls that are owed to it.
+        // A primary that is down may have lost its slots, so route its queued corrections again.
         let down: Vec<_> = self.nodes().values().filter(|node| node.is_down()).cloned().collect();
         down.iter().flat_map(|node| node.take_corrections()).for_each(|job| self.reroute(job));
     }
 
-    /// A node without slots stays while it is up and nothing changes: it may be importing its first.
+    /// Retires the nodes that own no slots. One that is up stays until the slot map changes, since
+    /// it may be importing its first slot.
     pub(super) fn retire_others(&self, shards: &[Shard], has_changed: bool) {
         let is_primary = |address: &Address| shards.iter().any(|shard| shard.primary == *address);
         let retired: Vec<_> = self

@@ -32,7 +32,8 @@ struct State {
     /// Whether the worker could send a call now. Otherwise, waking it would be wasted.
     is_worker_idle: bool,
     placement: Placement,
-    /// Runs only while the worker has something to wait for.
+    /// Time in ticks, for queue deadlines. It advances only while the worker is waiting for
+    /// something.
     clock: Duration,
 }
 
@@ -127,7 +128,7 @@ impl Server {
         self.state().outage.is_some()
     }
 
-    /// Fails every call with `cause` from now on, and holds back what is owed.
+    /// Fails every call with `cause` from now on. Corrections stay queued.
     pub(super) fn go_down(&self, cause: Error) {
         let mut state = self.state();
         state.queue.release_before(Duration::MAX, || cause.clone());

@@ -1,4 +1,4 @@
-//! Works off a server's queue over one connection.
+//! Sends a server's queue over one connection, and delivers the replies.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use super::server::Server;
 use crate::Error;
 use crate::store::redis::script::Answers;
 
-/// Redis is done with a smaller batch too soon for taking turns with it to matter.
+/// After a batch this large, the session yields so that its callers can run. See [`Session::poll`].
 const MIN_BATCH_TO_YIELD: usize = 16;
 /// On a runtime with a long queue of its own, yielding would only add delay.
 const MAX_YIELD: Duration = Duration::from_millis(1);
@@ -159,8 +159,8 @@ impl Session {
         !self.in_flight.is_empty()
     }
 
-    /// Moves time on, and returns how many replies the tick brought. While the session is away,
-    /// silence may be its host's, and so proves nothing yet.
+    /// Advances time, and returns how many replies came in this tick. Silence does not count as an
+    /// outage while the session is on the callers' runtime, which may itself have stalled.
     pub(super) fn tick(&mut self, tick: Duration, is_on_caller_runtime: bool) -> u32 {
         let (queue_time, timeout) =
             (self.router.settings.max_queue_time(), self.router.settings.timeout);
@@ -179,7 +179,7 @@ impl Session {
         std::mem::take(&mut self.replies_this_tick)
     }
 
-    /// Lets the callers go. The session then ends when the last reply has come.
+    /// Fails the callers in flight. The session then ends when the last reply has come.
     pub(super) fn abandon(&mut self, cause: &Error) {
         self.jobs_in_flight().for_each(|job| job.release(cause));
         self.ending = Some(Ending::Idle);

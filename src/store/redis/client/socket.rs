@@ -33,7 +33,7 @@ pub(super) struct Socket {
     pub(super) handshake_info: HandshakeInfo,
 }
 
-/// What is known of why a server might take a connection, and then not answer the greeting.
+/// What the handshake showed, to explain a server that accepts a connection but never answers.
 #[derive(Default)]
 pub(super) struct HandshakeInfo {
     pub(super) is_tls: bool,

@@ -1,4 +1,4 @@
-//! Runs a session from the client's thread: keeps its time, and picks its host.
+//! Drives a session from the client's thread: gives it ticks, and decides which runtime polls it.
 
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex, Weak};
@@ -12,7 +12,8 @@ use super::ticks::Ticks;
 use crate::Error;
 use crate::sync::lock;
 
-/// How long a silent connection is kept, to take back what the server admits when it wakes.
+/// How long a silent connection is kept open, to refund the checks that the server admits if it
+/// wakes.
 const MAX_LATENESS: Duration = Duration::from_secs(600);
 
 pub(super) struct Supervisor {
@@ -62,7 +63,7 @@ impl Supervisor {
         was_on_caller_runtime || replies > 0 || session.is_waiting() || self.server.has_work()
     }
 
-    /// Lets the callers of a silent server go, and then waits for its late replies.
+    /// Fails the callers of a silent server, and then waits for its late replies.
     pub(super) async fn abandon(self, cause: Error) {
         lock(&self.session).abandon(&cause);
         let late_replies = poll_fn(|cx| lock(&self.session).poll(cx));
@@ -78,7 +79,8 @@ async fn poll_on_caller_runtime(
     poll_fn(|cx| {
         let Some(session) = session.upgrade() else { return Poll::Ready(()) };
         let mut session = lock(&session);
-        // Checked under the lock, so that a guest who has been sent away cannot take the socket back.
+        // Checked under the lock, so that a task whose token was revoked cannot take the socket
+        // back.
         if !token.is_valid() {
             return Poll::Ready(());
         }

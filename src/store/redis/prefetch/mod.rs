@@ -1,7 +1,8 @@
 //! Answers a busy key's checks from units that were charged to Redis ahead.
 //!
 //! In counter mode a unit counts from the end of its slot, so it makes no difference when in that
-//! slot it is spent. A check that finds no units goes to Redis, and may bring some back with it.
+//! slot it is spent. The units held for a key are its stock. A check that finds none goes to Redis,
+//! and may fetch some along the way.
 
 mod demand;
 mod group;
@@ -43,7 +44,7 @@ pub(super) struct Prefetch {
 /// What the stock has for a check.
 enum Lookup {
     Hit(Decision, Receipt),
-    /// Redis must be asked. There is a ticket if the stock wants to hear the answer.
+    /// Redis must be asked. The ticket, if any, brings its answer back to the stock.
     Miss(Option<Ticket>),
 }
 
@@ -53,7 +54,8 @@ impl Prefetch {
         Self { replica, time, clock_offset, stocks, upkeep: Once::new() }
     }
 
-    /// The span of demand that says how much to take, unless a window of `quota` is exact.
+    /// The period over which demand is measured. `None` if a window of `quota` is exact, and so
+    /// cannot be prefetched.
     #[inline]
     fn period(&self, quota: &Quota) -> Option<Nanos> {
         let finest_slot = quota.windows().iter().map(|window| window.slot).min()?;
@@ -79,8 +81,8 @@ impl Prefetch {
         })
     }
 
-    /// Spends the check's cost if the stock covers it. If not, the stock goes back first, so that it
-    /// cannot get the check refused.
+    /// Spends the check's cost if the stock covers it. If not, the stock is returned to Redis
+    /// first, so that it cannot cause a refusal there.
     #[inline]
     fn look_up(self: &Arc<Self>, check: &Check<'_>, may_charge: bool) -> Lookup {
         let Check { log, quota, cost } = *check;
@@ -146,8 +148,8 @@ impl Prefetch {
         Some(Ticket { prefetch: self.clone(), id, sent: now, ahead, version, is_new_key })
     }
 
-    /// A little less than the `demand` of one period would spend before the slot ends, because
-    /// returning units costs Redis about as much as a check.
+    /// Three quarters of what `demand` would spend before the slot ends. Taking too many is costly,
+    /// since returning them costs Redis about as much as a check.
     fn units_to_prefetch(&self, demand: u64, quota: &Quota, now: Nanos, period: Nanos) -> u64 {
         let redis_micros = (now / 1_000).wrapping_add(self.clock_offset.load(Relaxed));
         let lifetime = rest_of_slot(quota, redis_micros).min(period);
@@ -187,13 +189,13 @@ impl Prefetch {
         matches!(self.look_up(excess, false), Lookup::Hit(decision, _) if decision.is_allowed())
     }
 
-    /// Gives up what is held for a key.
+    /// Drops a key's cached answer, and returns its unspent units.
     pub(super) fn release(&self, id: LocalId) {
         let cached = self.stocks.shard(id).get(id).and_then(|stock| stock.cached.take());
         self.return_unspent(cached);
     }
 
-    /// The same, and what is on its way for the key is not kept either.
+    /// [`Self::release`], and also discards the answers for this key that are still on their way.
     pub(super) fn invalidate(&self, id: LocalId) {
         if let Some(stock) = self.stocks.shard(id).get(id) {
             stock.version = stock.version.wrapping_add(1);

@@ -12,11 +12,11 @@ pub(super) struct Stock {
     pub(super) last_asked: Nanos,
     pub(super) cached: Option<Box<CachedAnswer>>,
     pub(super) fetch: Fetch,
-    /// Counts the calls that may have made room, so that a refusal from before one is not kept.
+    /// Incremented by each refund, reset or ban, so that a refusal from before it is not cached.
     pub(super) version: u32,
 }
 
-/// Whether a check is on its way to take units ahead. One at a time is.
+/// Whether a check that prefetches is in flight. A key has at most one.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Fetch {
     #[default]

@@ -50,7 +50,7 @@ impl Ticket {
         (checked.decision, checked.receipt)
     }
 
-    /// Keeps what later checks can use of the answer.
+    /// Caches the answer, if it has prefetched units or is a refusal.
     fn keep(&mut self, key: &str, check: &LocalCheck, checked: &Checked, is_charged: bool) {
         let (prefetch, &Checked { decision, receipt, ahead }) = (&self.prefetch, checked);
         let Some(period) = prefetch.period(&check.quota) else { return };

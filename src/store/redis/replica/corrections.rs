@@ -1,4 +1,4 @@
-//! The calls that are owed to Redis: refunds, settlements and bans.
+//! Refunds, settlements and bans, which wait out an outage.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +17,8 @@ impl Replica {
         Reply::later(async { answer?.await.map(drop) })
     }
 
-    /// The same for a call that follows an answer from the client, and that nobody waits for.
+    /// Queues a correction that nobody waits for. It always follows an answer, so the client is
+    /// running.
     pub(super) fn submit_detached(&self, call: Arc<Call>) {
         self.client.get().inspect(|client| client.submit_detached(call));
     }

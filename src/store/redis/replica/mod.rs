@@ -16,8 +16,8 @@ use crate::store::{Check, LogId, Receipt, Reply, Tally};
 use crate::telemetry::{self, Throttle};
 use crate::{Decision, Error, ErrorKind, Usage};
 
-/// A receipt is Redis's time and generation, and then this replica's. The first two are 0 if Redis
-/// has no entry. For slots in flight they are a lease's id, and this.
+/// A receipt is `[time, generation]` on Redis, and then the same in this replica's log. The first
+/// pair is zero if Redis has no entry. For slots in flight it is `[lease id, LEASED]`.
 const LEASED: u64 = u64::MAX;
 
 pub(super) struct Replica {
@@ -82,7 +82,7 @@ impl Replica {
         self.fallback.get_or_init(start)
     }
 
-    /// The fallback that must hear these answers, if there is one.
+    /// The fallback to update with these answers, if there is one. A ban starts one.
     fn fallback_for(&self, answers: &[Answer]) -> Option<&Fallback> {
         let has_ban = answers.iter().any(|answer| !answer.ban_left().is_zero());
         if has_ban { Some(self.start_fallback()) } else { self.fallback() }
@@ -157,7 +157,7 @@ impl Replica {
         };
         let is_admitted = verdicts.iter().all(|verdict| verdict.decision.is_allowed());
         if !is_admitted {
-            // If the refusal is this replica's, Redis's charge goes.
+            // If Redis admitted what this replica refuses, refund that charge.
             call.undo(&answers).into_iter().for_each(|refund| self.submit_detached(refund));
         }
         let answer = |(at, (check, verdict)): (usize, (&LocalCheck, &StampedDecision))| {
@@ -203,7 +203,7 @@ impl Replica {
             return checks.iter().zip(answers).map(from_redis).collect();
         };
         if let ([check], [answer], true) = (checks, answers, call.may_charge)
-            && let Some(verdict) = fallback.reconcile_known(check, &answer.from_redis())
+            && let Some(verdict) = fallback.reconcile_known(check, &answer.for_fallback())
         {
             return Few::One(verdict);
         }
@@ -212,7 +212,7 @@ impl Replica {
                 Box::pin(self.handle_lost_log(fallback, check.id, key)).await;
             }
         }
-        let from_redis: Few<_> = answers.iter().map(Answer::from_redis).collect();
+        let from_redis: Few<_> = answers.iter().map(Answer::for_fallback).collect();
         fallback.decide(checks, &from_redis, call.may_charge)
     }
 
@@ -251,8 +251,8 @@ impl Replica {
         Ok(verdicts)
     }
 
-    /// A log that has gone early was evicted, unless the server says that it never evicts. Then
-    /// someone removed it or the server lost its data, and Redis's word stands.
+    /// Treats a log that has gone early as evicted, unless the server says that it never evicts.
+    /// Then someone deleted it or the server lost its data, and Redis's answer stands.
     async fn handle_lost_log(&self, fallback: &Fallback, id: LocalId, key: &str) {
         let asked = self.call_one(key, Request::eviction_policy()).await;
         let policy = asked.map(|answer| answer.eviction_policy()).unwrap_or_default();
@@ -277,7 +277,7 @@ impl Replica {
         if fallback.detects_lost_log(check.id, answer.version()) {
             self.handle_lost_log(fallback, check.id, key).await;
         }
-        Ok(fallback.reconcile_usage(check, &answer.from_redis()))
+        Ok(fallback.reconcile_usage(check, &answer.for_fallback()))
     }
 
     pub(super) async fn reset(

@@ -14,7 +14,7 @@ use crate::store::fallback::{LogVersion, RedisAnswer};
 /// One for each request of a call, or none if it was not run.
 pub(crate) type Answers = Few<Answer>;
 
-/// The script's reply to one request. Refunds, bans and resets leave it empty.
+/// The script's reply to one request. It is empty for refunds, bans and resets.
 #[derive(Clone, Default)]
 pub(crate) struct Answer {
     /// The time on the script's clock, in microseconds, and the log's generation.
@@ -42,7 +42,7 @@ impl Answer {
         self.tallies[..self.windows].iter().copied()
     }
 
-    pub(crate) fn from_redis(&self) -> RedisAnswer<'_> {
+    pub(crate) fn for_fallback(&self) -> RedisAnswer<'_> {
         let tallies = &self.tallies[..self.windows];
         RedisAnswer { version: self.version(), tallies, ban_left: self.ban_left() }
     }
@@ -55,7 +55,7 @@ impl Answer {
         EvictionPolicy::named(self.text.as_deref().unwrap_or(""))
     }
 
-    /// The answer for the caller after one who was admitted `cost` units in the same step, or none.
+    /// The answer for the next caller of a shared step, after one who was charged `cost`.
     pub(super) fn after(mut self, cost: u64) -> Self {
         self.tallies[..self.windows].iter_mut().for_each(|tally| tally.used += cost);
         Self { starts_ban: false, ..self }

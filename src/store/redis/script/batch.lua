@@ -4,7 +4,8 @@ local RESET, BEGIN, COMMIT = 6, 8, 9
 -- About a millisecond. The client sends the calls that are left again, so others get a turn.
 local MOST_WORK = 300
 
--- As `apply`, for a key that is not a string (`false`), or that this run may have changed (`nil`).
+-- `apply` for a key whose value MGET did not give: it is not a string (`false`), or this run may
+-- have changed it (`nil`).
 local function find_and_apply(key, value, paged_until, kind, cost, details, last)
   if value == nil then
     if long then value, paged_until = long.reopen(key) end
@@ -16,7 +17,7 @@ local function find_and_apply(key, value, paged_until, kind, cost, details, last
     value, paged_until = (long or define_long()).open(key, list_end, details)
   elseif not value then
     if kind == REFUND then return end
-    -- A new log must not pass for the one before it. Only a reset makes an even generation.
+    -- A random generation tells this log from an earlier one. It is odd, since even means a reset.
     local generation = seed % 2 ^ 31 * 2 + 1
     -- Where even the shortest window counts in slots, the next admission will need totals.
     local total = kind ~= BAN and (cost > 1 or args[details + 6] > 0) and '\0\0\0' or ''
@@ -25,7 +26,8 @@ local function find_and_apply(key, value, paged_until, kind, cost, details, last
   return apply(key, value, paged_until, kind, cost, details, last)
 end
 
--- What few answers have goes back in pairs: the answer's place, and its ban, text or error.
+-- Bans, texts and errors are rare, so they are sent apart from the numbers, as pairs of the
+-- answer's index and the value.
 local others
 local function report(place, other)
   others = others or { '' }

@@ -1,4 +1,4 @@
--- What the rule shares with the code for long logs and for rewriting.
+-- Constants and helpers that rule.lua shares with the code for long logs and for rewriting.
 
 local USAGE, RECORD, BAN, SHARED = 2, 3, 4, 10
 local SHORT_LOG, PAGE_ENTRIES, MOST_FREE = 256, 32, 24

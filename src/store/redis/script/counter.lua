@@ -1,5 +1,6 @@
 -- Fast path for the run's first checks under one window in counter mode: a short log with totals,
--- which has room for the cost and for the entry. It marks the values as plain.lua does.
+-- which has room for the cost and for the entry. It marks values, and reads steps, as plain.lua
+-- does.
 
 local step, first_key = FIRST_STEP, 1
 -- Refunds go first, so their keys are left to the rest of the script.

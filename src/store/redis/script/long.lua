@@ -38,7 +38,8 @@ local function reopen(key)
   if key == open_key then return head, paged_until end
 end
 
--- A `write` that is held back may never happen, so then the log must be opened anew.
+-- Stores the head. A group's `write` is deferred and may never happen, so the log is then closed,
+-- to be read again.
 local function save(value, write)
   if not rest then front, rest = nil, pages.pack_rest() end
   head, front = value, front or pack(FRONT, oldest, paged_until, units, first, next_page, oldest_at,
@@ -47,7 +48,7 @@ local function save(value, write)
   if write ~= call then open_key = nil end
 end
 
--- Whether saving will also drop pages, which cannot be held back.
+-- Whether saving will also drop pages, which cannot be deferred to a group's commit.
 local function has_moved_on()
   return not rest
 end

@@ -1,4 +1,8 @@
-//! The Lua beside this file, and the Rust end of it: what a run is sent, and what comes back.
+//! The Lua script, and the encoding of its arguments and replies.
+//!
+//! One `EVALSHA` is a run, which holds several [`Call`]s. A call is one or more [`Request`]s that
+//! are applied atomically. Requests are encoded as steps, and one step can serve several keys or
+//! callers.
 
 mod answer;
 mod call;

@@ -112,7 +112,7 @@ local function time_range(number)
   return page.start < page.stop and time_at(page, page.start) or page.base, latest_in(page)
 end
 
--- Negated, so that it rises.
+-- A page's range of units, negated so that it rises with the page number, as `search` needs.
 local function units_range(number)
   local page, later = read(number), units_after(number)
   return -later - units_from(page, page.start), -later

@@ -1,6 +1,9 @@
 -- Fast path for the run's first step: exact windows, every cost 1, and a short log that has room.
--- It marks the values that it has answered as `true`. If that is all of them, the run ends here,
--- before the rest of the script has defined anything.
+-- It sets `values[i]` to `true` for each key that it answers. If that is all of them, the run ends
+-- here, before the rest of the script has defined anything.
+--
+-- Offsets into a step: 0 kind, 1 and 2 the range of keys, 3 cost, 4 the number of details, 5 keep,
+-- 6 plan, 7 merge_at, 8 ban, and from 9 on each window's limit, length and slot.
 
 local CHECK, REFUND, FIRST_STEP = 1, 5, 4
 if args[FIRST_STEP] == CHECK and args[FIRST_STEP + 3] == 1 and args[FIRST_STEP + 11] == 0 then

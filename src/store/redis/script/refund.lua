@@ -31,8 +31,8 @@ local function take_from_page(number, at, cost)
   return taken
 end
 
--- The position of the admission at `time` in `page`. A failover can lose it, so a later entry
--- stands for it only in a log that merges.
+-- The position of the admission at `time` in `page`. A failover can lose an entry, so a later one
+-- is accepted in its place only if the log merges entries.
 local function position_of(time, page)
   local at = after(page, time - 1)
   return at < page.stop and (may_merge or time_at(page, at) == time) and at

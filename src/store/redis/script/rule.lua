@@ -1,6 +1,6 @@
 -- The rule, as in src/log, and the usual way to record an admission: by writing into free space.
 --
--- It is one function because calls, and names that functions share, are much of its cost.
+-- It is one long function because function calls and upvalues are much of a script's cost.
 
 -- While a group is checked, the writes that will charge it, and whether it still `fits`.
 local group

@@ -14,7 +14,7 @@ local args = { unpack(('<d'):rep(#ARGV[1] / 8), ARGV[1]) }
 
 -- Every call in a run is judged at this one reading of the clock.
 local reading, seed, ttl_margin = args[1], args[2], args[3]
--- A TTL runs a second longer than it must, so a log with an entry since this time needs no new one.
+-- TTLs have a second to spare, so a log with an entry at or after this time needs no new TTL.
 local ttl_holds_from = 2 ^ 53
 if reading < 0 then
   local time = redis.pcall('TIME')

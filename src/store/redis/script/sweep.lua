@@ -42,7 +42,7 @@ local function merge(times, costs, later, details, last)
   return merged_times, merged_costs
 end
 
--- The pages whose nodes count the refunds in this one. No count starts at the first page or before.
+-- The Fenwick nodes that cover this page. Those of the first page and earlier are never read.
 local function nodes_over(number)
   local nodes, span = {}, 1
   while number > max(first, format_1_pages) do
@@ -74,7 +74,7 @@ local function move_pages(details, last)
     local page = encode(times, costs, from, min(from + PAGE_ENTRIES - 1, #times), times[from])
     local old = read(gap_start)
     later = later - units_from(page, page.start)
-    -- Nodes stay where they are, so the mark makes up for them.
+    -- The Fenwick nodes do not move with the entries, so the mark compensates for them.
     page.mark, page.node = (sealed - refunded_after(gap_start) - later) % WRAP, old.node
     local has_same_entries = page.base == old.base and page.text == old.text:sub(1, old.stop - 1)
     if not has_same_entries or page.mark ~= old.mark then write(gap_start, page) end

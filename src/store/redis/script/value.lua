@@ -5,7 +5,8 @@
 -- Entries are known by their positions: `start` is the first, and `stop` is just past the last.
 
 local HEADER, HEADER_BYTES, MAGIC = '<I3BBI2BI4I7I7I2', 28, 0x327773
--- Free space ends in these. No stored number has its highest bit set, so no entries look like them.
+-- Free space ends in these bytes. No stored field has its highest bit set, so entries never contain
+-- them.
 local FREE = '\255\255\255\255\255\255\255'
 
 -- The first position from `low` up to `high` where `field` is above `floor`, or `high`.
@@ -18,7 +19,8 @@ local function seek(text, low, high, width, field, floor)
   return low
 end
 
--- The offset of a position. Redis would format a number as a float, at a tenth of a check's cost.
+-- A position as SETRANGE's offset, in digits. Redis would format a number as a float, which takes a
+-- tenth of a check's time.
 local function offset_of(position)
   local offset = position - 1
   if offset > 999 then return offset end

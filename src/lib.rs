@@ -1,7 +1,7 @@
 //! Tower middleware that limits requests with an exact sliding window.
 //!
-//! No interval of one window's length ever holds more than the limit, and the wait that a refusal
-//! names is exact.
+//! Start with the example below, and then the [`guide`]. [The guarantee](guide::guarantee) says what
+//! "exact" means.
 //!
 //! ```no_run
 //! use std::net::SocketAddr;
@@ -20,6 +20,18 @@
 //! # }
 //! ```
 //!
+//! # Tasks
+//!
+//! | To | Start at |
+//! |---|---|
+//! | [protect an API](guide::api) | [`SlidingWindowLayer`], [`key`] |
+//! | [stop password guessing](guide::logins) | [`SlidingWindowLayer::refund_if`], [`Quota::ban`] |
+//! | [sell plans](guide::plans) | [`SlidingWindowLayer::quota_fn`], [`Ask::usage`] |
+//! | [limit LLM tokens](guide::llm) | [`SlidingWindowLayer::and`], [`Meter`], [`Quota::in_flight`] |
+//! | [pace outgoing calls](guide::outgoing) | [`SlidingWindowLayer::max_wait`], [`Limiter::acquire`] |
+//! | [run several replicas](guide::redis) | `RedisStore` |
+//! | [take limits from a file](guide::rules) | `Rules` |
+//!
 //! # Three levels
 //!
 //! | Level | Start at | Job |
@@ -27,15 +39,6 @@
 //! | HTTP | [`SlidingWindowLayer`], [`key`] | takes a key from each request, and answers 429 |
 //! | Limiter | [`Limiter`], [`Quota`] | a named quota, also for work that is not HTTP |
 //! | Store | [`MemoryStore`], `RedisStore`, [`store`] | keeps each key's log, and applies the rule |
-//!
-//! | To | See |
-//! |---|---|
-//! | charge several limits, all or none | [`SlidingWindowLayer::and`], [`Limiter::charge_all`] |
-//! | charge a cost that is known afterwards | [`Meter`], [`Charge::settle`] |
-//! | limit open streams | [`Quota::in_flight`] |
-//! | ban a key | [`Quota::ban`], [`Limiter::ban`] |
-//! | change limits without a deploy | `Rules`, `SlidingWindowLayer::from_rules` |
-//! | wait for room | [`SlidingWindowLayer::max_wait`], [`Limiter::acquire`] |
 //!
 //! # Features
 //!
@@ -48,14 +51,13 @@
 //! | `redis-tls` | `rediss://` URLs, through rustls |
 //! | `serde` (default) | `Rules` for limits from a file, and `Serialize` and `Deserialize` for [`Quota`] |
 //! | `metrics` | metrics for a dashboard, through the `metrics` crate |
-//!
-//! The `docs` folder of the source has recipes, and pages on proxies, responses and running Redis.
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod decision;
 mod description;
 mod error;
 mod few;
+pub mod guide;
 mod keys;
 mod layer;
 mod limiter;
@@ -85,30 +87,3 @@ pub use store::memory::MemoryStore;
 #[cfg(feature = "redis")]
 pub use store::redis::{Credentials, OnFailure, RedisStore};
 pub use usage::{Usage, WindowUsage};
-
-/// Makes each Rust snippet of the manual a doctest.
-#[cfg(doctest)]
-mod manual {
-    #[doc = include_str!("../README.md")]
-    mod readme {}
-    #[doc = include_str!("../docs/recipes.md")]
-    mod recipes {}
-    #[doc = include_str!("../docs/groups.md")]
-    mod groups {}
-    #[cfg(feature = "serde")]
-    #[doc = include_str!("../docs/rules.md")]
-    mod rules {}
-    #[doc = include_str!("../docs/keys.md")]
-    mod keys {}
-    #[doc = include_str!("../docs/responses.md")]
-    mod responses {}
-    #[doc = include_str!("../docs/monitoring.md")]
-    mod monitoring {}
-    #[doc = include_str!("../docs/memory.md")]
-    mod memory {}
-    #[doc = include_str!("../docs/from-tower-governor.md")]
-    mod from_tower_governor {}
-    #[cfg(feature = "redis")]
-    #[doc = include_str!("../docs/redis.md")]
-    mod redis {}
-}

@@ -224,21 +224,17 @@ impl SlidingWindowLayer {
     /// it can come later than foreseen, and the request is refused once it is clear that it is too
     /// late. Only a refusal starts a [ban](Quota::ban).
     ///
-    /// A client that leaves is not charged. A request that waits for a slot in flight is held until
+    /// A client that leaves while it is held is not charged. A request that waits for a slot in flight is held until
     /// one is free or the time is up. A limiter holds up to 65,536 requests, and 16,384 for one key.
     ///
-    /// Over a client, this paces outgoing calls:
+    /// Over a client, this [paces outgoing calls](crate::guide::outgoing).
     ///
     /// ```
     /// use std::time::Duration;
-    /// use axum::body::Body;
-    /// use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-    /// use tower::Layer;
     /// use tower_sliding_window::{Quota, SlidingWindowLayer, key};
     ///
-    /// let paced = SlidingWindowLayer::new(Quota::per_second(10), key::Global)
-    ///     .max_wait(Duration::from_secs(30))
-    ///     .layer(Client::builder(TokioExecutor::new()).build_http::<Body>());
+    /// let layer = SlidingWindowLayer::new(Quota::per_second(5), key::ClientIp::new())
+    ///     .max_wait(Duration::from_secs(2));
     /// ```
     pub fn max_wait(self, max_wait: Duration) -> Self {
         self.with(move |member| member.max_wait = max_wait.min(Quota::MAX_WINDOW))

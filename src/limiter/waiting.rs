@@ -21,7 +21,8 @@ const FOREVER: Duration = Duration::MAX;
 const POLL: Duration = Duration::from_millis(100);
 
 impl Limiter {
-    /// Waits until `cost` units are admitted, for pacing calls to someone else's API.
+    /// Waits until `cost` units are admitted, for [pacing calls](crate::guide::outgoing) to someone else's
+    /// API.
     ///
     /// Waiters on one key are served in the order they came, and as many as fit share a round trip
     /// to the store. Dropping the future charges nothing. It needs a Tokio runtime with timers.
@@ -29,9 +30,10 @@ impl Limiter {
     /// ```
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
     /// # async fn main() -> Result<(), tower_sliding_window::Error> {
+    /// use std::time::Duration;
     /// use tower_sliding_window::{Limiter, Quota};
     ///
-    /// let upstream = Limiter::new(Quota::per_second(2));
+    /// let upstream = Limiter::new(Quota::new(1, Duration::from_millis(500)));
     /// let start = tokio::time::Instant::now();
     /// for _ in 0..5 {
     ///     upstream.acquire("geocoder", 1).await?;
@@ -44,8 +46,7 @@ impl Limiter {
     ///
     /// [`ErrorKind::NeverFits`] if the cost is above a limit, or whatever the store fails with.
     /// A store that is only busy is waited for, and so is a ban; waiting starts none.
-    /// A quota in flight is an error, as in
-    /// [`Limiter::check`].
+    /// A quota in flight is an error, as in [`Limiter::check`].
     pub async fn acquire(&self, key: impl Into<Key>, cost: u64) -> Result<Decision, Error> {
         let never_fits = || {
             let message = format!("a cost of {cost} can never fit in {}", self.quota());

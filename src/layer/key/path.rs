@@ -62,11 +62,11 @@ impl Path {
         let text = routes.iter().find_map(|route| route.pattern.value_in(path, &self.name))?;
         // To a file server, `a%2F` and `a//` are `a`.
         let mut value = Vec::new();
-        for definition in
-            decode(text).split(|&byte| byte == b'/').filter(|definition| !definition.is_empty())
+        for segment in
+            decode(text).split(|&byte| byte == b'/').filter(|segment| !segment.is_empty())
         {
             value.extend((!value.is_empty()).then_some(b'/'));
-            value.extend(definition);
+            value.extend(segment);
         }
         Some(value).filter(|value| !value.is_empty())
     }

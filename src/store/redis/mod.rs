@@ -31,7 +31,8 @@ use crate::{Decision, Error, Quota, Usage};
 ///
 /// It gives the same answers as [`MemoryStore`](crate::MemoryStore), to the microsecond. Its
 /// first call starts a thread for its connections, and a Tokio runtime that calls it must have I/O
-/// enabled. Clones share that thread.
+/// enabled. Clones share that thread. [The guide](crate::guide::redis) has the server's set-up, and what
+/// happens under load and in an outage.
 ///
 /// ```
 /// use tower_sliding_window::{Limiter, Quota, RedisStore, SlidingWindowLayer, key};

@@ -25,12 +25,12 @@ fn for_rustdoc(markdown: &str) -> io::Result<String> {
     for line in markdown.lines() {
         is_code ^= line.starts_with("```");
         match line.split_once("](") {
+            _ if is_code => page += line,
             // rustdoc copies no files, so a chart goes into the page.
             Some((_, file)) if line.starts_with("![") => {
                 page += &fs::read_to_string(Path::new("docs").join(file.trim_end_matches(')')))?;
             }
-            Some(_) if !is_code => page += &with_rustdoc_links(line),
-            _ => page += line,
+            _ => page += &with_rustdoc_links(line),
         }
         page.push('\n');
     }

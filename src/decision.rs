@@ -40,8 +40,7 @@ const NEVER_FITS: u64 = 1 << Quota::MAX_WINDOWS;
 const STORE_DOWN: u64 = NEVER_FITS << 1;
 const STORE_BUSY: u64 = NEVER_FITS << 2;
 const BANNED: u64 = NEVER_FITS << 3;
-/// This refusal started a ban. Only the metrics read it, and `PartialEq` ignores it, since a custom
-/// store cannot set it.
+/// This refusal started a ban. `PartialEq` ignores it, since a custom store cannot set it.
 const STARTS_BAN: u64 = NEVER_FITS << 4;
 /// Other replicas may return prefetched units before the wait is over, so a waiter should poll.
 const MAY_END_EARLY: u64 = NEVER_FITS << 5;

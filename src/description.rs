@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use http::HeaderValue;
 
 use crate::Quota;
+use crate::sync::lock;
 
 /// Bounds the leak. Limiters beyond it render their headers for each response.
 const MAX_KEPT: usize = 10_000;
@@ -33,7 +34,7 @@ impl Description {
     pub(crate) fn of(name: &str, quota: &Quota, describe: Describe) -> Option<&'static Self> {
         type Kept = HashMap<(&'static str, &'static Quota), &'static Description>;
         static KEPT: LazyLock<Mutex<Kept>> = LazyLock::new(Mutex::default);
-        let mut kept = KEPT.lock().ok()?;
+        let mut kept = lock(&KEPT);
         // Shortens the keys' `'static` lifetimes, so that borrowed arguments can be looked up.
         let known: &HashMap<(&str, &Quota), &'static Self> = &kept;
         if let Some(&known) = known.get(&(name, quota)) {

@@ -367,6 +367,41 @@ async fn one_who_waits_for_a_window_of_its_own_keeps_no_free_slot_from_others() 
     assert_eq!(done, (2, 4, 14, 8));
 }
 
+/// Sends a request `after` this many milliseconds through `layer`, to a handler that takes 100. Returns
+/// its status, and the millisecond at which its response ends.
+async fn timed_call(layer: &SlidingWindowLayer, start: Instant, after: u64) -> (u16, u128) {
+    sleep(millis(after)).await;
+    let handler = service_fn(async |request: TestRequest| {
+        sleep(millis(100)).await;
+        answer(request).await
+    });
+    let response = collect(layer.layer(handler).oneshot(request("/")).await.unwrap()).await;
+    (response.status().as_u16(), start.elapsed().as_millis())
+}
+
+fn one_slot() -> SlidingWindowLayer {
+    SlidingWindowLayer::new(quota("1 in flight"), key::Global)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_can_wait_longer_for_a_window_than_for_a_slot() {
+    let layer = holding(&Limiter::new(quota("2/10s")), secs(60)).and(one_slot().max_wait(secs(1)));
+    let start = Instant::now();
+    let calls = join_all([0, 0, 0].map(|after| timed_call(&layer, start, after))).await;
+    assert_eq!(calls, [(200, 100), (200, 200), (200, 10_100)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_line_for_slots_counts_against_its_window_and_hears_of_a_reset() {
+    let window = Limiter::new(quota("2/10s"));
+    let layer = holding(&window, secs(15)).and(one_slot().max_wait(secs(15)));
+    let start = Instant::now();
+    let calls = join_all([0, 1, 2, 3, 500].map(|after| timed_call(&layer, start, after)));
+    let reset = sleep(millis(950)).then(|()| window.reset(key::Global));
+    let (calls, _) = tokio::join!(calls, reset);
+    assert_eq!(calls, [(200, 100), (200, 200), (200, 1_100), (200, 1_200), (429, 500)]);
+}
+
 #[tokio::test(start_paused = true)]
 async fn the_turn_of_equal_costs_allows_for_the_room_that_they_cannot_use() {
     let layer = holding(&Limiter::new(quota("10/s")), millis(2_500)).cost_fn(|_| 6);

@@ -82,7 +82,7 @@ impl Admission {
     /// Whether it must be kept until the response's body ends, to settle or to free slots.
     #[inline]
     pub(super) fn outlives_headers(&self) -> bool {
-        self.meter.is_some() || self.group.has_open_parts()
+        self.meter.is_some() || self.group.has_unsettled_parts()
     }
 }
 

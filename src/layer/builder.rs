@@ -325,9 +325,7 @@ impl SlidingWindowLayer {
         self,
         hook: impl Fn(&request::Parts, Response<Bytes>) -> Response<B> + Send + Sync + 'static,
     ) -> Self {
-        let hook =
-            move |request: &request::Parts, response| hook(request, response).map(Into::into);
-        let hook = Arc::new(hook);
+        let hook = hooks::keeping_cause(hook);
         self.with(move |member| hooks::add(&mut member.on_refusal, hook.clone(), hooks::chained))
     }
 

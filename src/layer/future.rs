@@ -33,12 +33,12 @@ pin_project! {
     // Whatever only some requests need is boxed, because the future is copied several times.
     #[project = StateProjection]
     enum State<S, B, F, ResBody> {
-        Deciding { decided: Deciding, waiting: Option<Box<PendingRequest<S, B>>> },
+        Deciding { decided: Deciding, pending: Option<Box<PendingRequest<S, B>>> },
         // Admitted after being held, and now waiting for the inner service to be ready.
-        Readying { group: Box<RefundOnDrop>, waiting: Option<Box<PendingRequest<S, B>>> },
+        Readying { group: Box<RefundOnDrop>, pending: Option<Box<PendingRequest<S, B>>> },
         // Field order matters: dropping the handler may set the meter, so it goes first.
         Called { #[pin] future: F, after_response: AfterResponse },
-        Refunding { refunds: Boxed<Result<(), Error>>, waiting: Option<Box<Refunding<ResBody>>> },
+        Refunding { refunds: Boxed<Result<(), Error>>, pending: Option<Box<Refunding<ResBody>>> },
         Refused { response: Option<Response<Bytes>> },
     }
 }
@@ -81,8 +81,8 @@ impl<S: Service<Request<B>>, B: Body + Send + 'static> PendingRequest<S, B> {
 }
 
 impl<S: Service<Request<B>>, B, ResBody> ResponseFuture<S, B, ResBody> {
-    pub(super) fn deciding(decided: Deciding, waiting: PendingRequest<S, B>) -> Self {
-        Self { state: State::Deciding { decided, waiting: Some(Box::new(waiting)) } }
+    pub(super) fn deciding(decided: Deciding, pending: PendingRequest<S, B>) -> Self {
+        Self { state: State::Deciding { decided, pending: Some(Box::new(pending)) } }
     }
 
     #[inline]
@@ -106,21 +106,21 @@ where
         let mut state = self.project().state;
         loop {
             let next = match state.as_mut().project() {
-                StateProjection::Deciding { decided, waiting } => {
+                StateProjection::Deciding { decided, pending } => {
                     let mut group = ready!(decided.as_mut().poll(cx));
-                    let waiting = waiting.take().expect(POLLED_AGAIN);
-                    if waiting.is_ready || !group.may_pass() {
-                        waiting.proceed(&mut group)
+                    let pending = pending.take().expect(POLLED_AGAIN);
+                    if pending.is_ready || !group.may_pass() {
+                        pending.proceed(&mut group)
                     } else {
                         State::Readying {
                             group: Box::new(RefundOnDrop(group)),
-                            waiting: Some(waiting),
+                            pending: Some(pending),
                         }
                     }
                 }
-                StateProjection::Readying { group, waiting } => {
-                    ready!(waiting.as_mut().expect(POLLED_AGAIN).inner.poll_ready(cx))?;
-                    waiting.take().expect(POLLED_AGAIN).proceed(&mut group.0.take())
+                StateProjection::Readying { group, pending } => {
+                    ready!(pending.as_mut().expect(POLLED_AGAIN).inner.poll_ready(cx))?;
+                    pending.take().expect(POLLED_AGAIN).proceed(&mut group.0.take())
                 }
                 StateProjection::Called { future, after_response } => {
                     if !matches!(after_response, AfterResponse::Admission(_)) {
@@ -140,11 +140,11 @@ where
                     let Some(refunds) = refunds else {
                         return Poll::Ready(Ok(finish(response, admission)));
                     };
-                    State::Refunding { refunds, waiting: Some(Box::new((response, admission))) }
+                    State::Refunding { refunds, pending: Some(Box::new((response, admission))) }
                 }
-                StateProjection::Refunding { refunds, waiting } => {
+                StateProjection::Refunding { refunds, pending } => {
                     let result = ready!(refunds.as_mut().poll(cx));
-                    let (response, mut admission) = *waiting.take().expect(POLLED_AGAIN);
+                    let (response, mut admission) = *pending.take().expect(POLLED_AGAIN);
                     admission.count_refunds(result);
                     return Poll::Ready(Ok(finish(response, admission)));
                 }

@@ -32,15 +32,20 @@ pub(super) fn both(earlier: DecisionHook, later: DecisionHook) -> DecisionHook {
     })
 }
 
-/// Passes the response through `earlier` and then `later`. The cause stays in the extensions, even if
-/// `earlier` builds a response from nothing.
 pub(super) fn chained(earlier: RefusalHook, later: RefusalHook) -> RefusalHook {
+    Arc::new(move |request, response| later(request, earlier(request, response)))
+}
+
+/// Keeps a refusal's cause in its extensions, even if `hook` builds a response from nothing.
+pub(super) fn keeping_cause<B: Into<Bytes>>(
+    hook: impl Fn(&request::Parts, Response<Bytes>) -> Response<B> + Send + Sync + 'static,
+) -> RefusalHook {
     Arc::new(move |request, response| {
         let cause = response.extensions().clone();
-        let mut response = earlier(request, response);
+        let mut response = hook(request, response).map(Into::into);
         let added = std::mem::replace(response.extensions_mut(), cause);
         response.extensions_mut().extend(added);
-        later(request, response)
+        response
     })
 }
 

@@ -21,7 +21,8 @@ pub(super) struct Member {
     /// Each route's pattern, and its own limiter if it has one.
     pub(super) routes: Vec<(Arc<Pattern>, Option<Limiter>)>,
     pub(super) routes_only: bool,
-    /// Whether the key depends on the path, and so is extracted again for each reading of it.
+    /// Whether the key is the rules' `route`, which is extracted again for each reading of the
+    /// path. Any other key is extracted once.
     pub(super) keys_by_route: bool,
     pub(super) headers: Headers,
     pub(super) dry_run: bool,
@@ -123,7 +124,7 @@ impl Member {
     }
 
     #[cold]
-    pub(super) fn handle_missing_key(
+    pub(super) fn handle_key_error(
         &self,
         member_index: usize,
         error: Error,

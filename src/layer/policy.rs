@@ -76,7 +76,7 @@ impl Policy {
             None => (self.members.iter().enumerate()).try_for_each(|(member_index, member)| {
                 member
                     .ask((member_index, None), request, group, false)
-                    .or_else(|error| member.handle_missing_key(member_index, error))
+                    .or_else(|error| member.handle_key_error(member_index, error))
             }),
         };
         let (member_index, error) = selected.err()?;
@@ -123,7 +123,8 @@ impl Policy {
         // Stacked layers share one, so that a handler reports to all of them.
         let meter = self.is_metered.then(|| extensions.get_or_insert_default::<Meter>().clone());
         let has_parts = !group.parts().is_empty();
-        let needs_charge = (self.refunds || self.is_metered) && has_parts || group.has_open_parts();
+        let needs_charge =
+            (self.refunds || self.is_metered) && has_parts || group.has_unsettled_parts();
         if !needs_charge {
             if !(self.sends_headers && has_parts) {
                 return Verdict::Pass(AfterResponse::Nothing);
@@ -153,8 +154,8 @@ impl Policy {
         if self.is_joined {
             response.extensions_mut().get_or_insert_default::<Decisions>().add(group);
         }
-        let meaning = (StatusCode::TOO_MANY_REQUESTS, decision.retry_after());
-        self.finish(&mut response, meaning, request, hook);
+        let status_and_wait = (StatusCode::TOO_MANY_REQUESTS, decision.retry_after());
+        self.finish(&mut response, status_and_wait, request, hook);
         if self.uses_openai_headers && decision.never_fits() {
             headers::forbid_retry(response.headers_mut());
         }
@@ -168,9 +169,9 @@ impl Policy {
             Some(call) => (call.failed(&error), None),
             None => (problem::failed(&error), member.on_refusal.as_ref()),
         };
-        let meaning = (problem::explain(&error).0, error.retry_after());
+        let status_and_wait = (problem::explain(&error).0, error.retry_after());
         response.extensions_mut().insert(error);
-        self.finish(&mut response, meaning, request, hook);
+        self.finish(&mut response, status_and_wait, request, hook);
         Verdict::Refuse(response)
     }
 

@@ -121,7 +121,7 @@ impl Selector {
         for route in found.iter() {
             ask((route.owner, route.value.as_ref()), may_repeat)?;
         }
-        for route in self.routes.find_nearby(&request.method, path, &found).iter() {
+        for route in self.routes.find_slash_variants(&request.method, path, &found).iter() {
             ask((route.owner, route.value.as_ref()), true)?;
         }
         if with_hooks.is_empty() { Ok(()) } else { selection.ask_trimmed(&with_hooks, request) }
@@ -142,7 +142,7 @@ impl<'a> Selection<'a, '_> {
         }
         member.ask(choice, request, self.group, may_repeat).or_else(|error| {
             self.keyless.push(member_index);
-            member.handle_missing_key(member_index, error)
+            member.handle_key_error(member_index, error)
         })
     }
 
@@ -190,10 +190,10 @@ fn with_path(uri: &Uri, path: &str) -> Result<Uri, Error> {
 fn with_uri<T>(
     request: &mut request::Parts,
     uri: &mut Uri,
-    look: impl FnOnce(&mut request::Parts) -> T,
+    run: impl FnOnce(&mut request::Parts) -> T,
 ) -> T {
     std::mem::swap(&mut request.uri, uri);
-    let seen = look(request);
+    let result = run(request);
     std::mem::swap(&mut request.uri, uri);
-    seen
+    result
 }

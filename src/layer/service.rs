@@ -54,8 +54,8 @@ where
             if !is_ready {
                 drop(take_readied(&mut inner));
             }
-            let waiting = PendingRequest { inner, is_ready, policy: policy.clone(), head, body };
-            return ResponseFuture::deciding(decided, waiting);
+            let pending = PendingRequest { inner, is_ready, policy: policy.clone(), head, body };
+            return ResponseFuture::deciding(decided, pending);
         };
         match verdict {
             Verdict::Pass(after_response) => ResponseFuture::called(

@@ -61,6 +61,7 @@ impl Policy {
         }))
     }
 
+    /// Exists only to keep `apply_decisions` from being inlined into the fast path.
     #[inline(never)]
     fn refuse_off_the_fast_path(
         self: &Arc<Self>,

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::group::{Deciding, undone_if_dropped};
-use super::part::{Hold, Part, SharedLog, unanswered};
+use super::part::{ChargeState, Part, SharedLog, unanswered};
 use super::replies::{Boxed, join};
 use super::{Group, Limiter};
 use crate::store::{Check, Receipt, Reply};
@@ -36,7 +36,7 @@ struct Progress {
     replies: Vec<Reply<Answers>>,
 }
 
-/// Whether the group is peeking at all its batches, which some do before they charge any.
+/// Whether the group is reading all its batches before it charges any.
 #[derive(Clone, Copy, PartialEq)]
 enum Peek {
     NotStarted,
@@ -192,7 +192,7 @@ impl Group<'_> {
                 return unasked;
             }
             let likely_to_refuse =
-                progress.batches_in(unasked).find(|&it| self.has_just_refused(it));
+                progress.batches_in(unasked).find(|&it| self.is_likely_to_refuse(it));
             wave = likely_to_refuse.unwrap_or(unasked);
         }
         progress.unasked &= !wave;
@@ -203,15 +203,15 @@ impl Group<'_> {
         // If two batches are likely to refuse, charging the first could hold its room while the
         // second refuses.
         let mut likely =
-            progress.batches_in(progress.unasked).filter(|&it| self.has_just_refused(it));
-        // If one log is charged in several steps, only a peek at the total cost gives the right
-        // wait.
+            progress.batches_in(progress.unasked).filter(|&it| self.is_likely_to_refuse(it));
+        // A log that is charged in several calls needs a peek at the total cost first, or the wait
+        // is too short.
         let is_charged_apart =
             |at: usize| self.parts[at].is_repeat() && progress.batches[at] == 1 << at;
         likely.nth(1).is_some() || indices(progress.unasked).any(is_charged_apart)
     }
 
-    fn has_just_refused(&self, batch: PartSet) -> bool {
+    fn is_likely_to_refuse(&self, batch: PartSet) -> bool {
         let mut parts = indices(batch).map(|at| &self.parts[at]);
         parts.any(|part| {
             part.has_queued || !part.is_dry_run && part.limiter.0.refusals.contains(part.key)
@@ -275,12 +275,13 @@ impl Group<'_> {
         for at in indices(batch) {
             if let Some(SharedLog { first, is_repeat: true, .. }) = self.parts[at].shared {
                 let first = &self.parts[usize::from(first)];
-                let (answer, hold) = (first.answer.clone(), first.hold);
-                (self.parts[at].answer, self.parts[at].hold) = (answer, hold);
+                let (answer, charge) = (first.answer.clone(), first.charge);
+                (self.parts[at].answer, self.parts[at].charge) = (answer, charge);
             } else if let (part, Some(&(decision, receipt))) = (&mut self.parts[at], answers.next())
             {
                 if is_charged {
-                    (part.answer, part.hold) = (Some(Ok(decision)), Hold::Charged(receipt));
+                    (part.answer, part.charge) =
+                        (Some(Ok(decision)), ChargeState::Charged(receipt));
                 } else {
                     part.answer = Some(Ok(decision.uncharged(part.total_cost())));
                 }

@@ -156,7 +156,7 @@ impl Charge {
         cost: u64,
     ) -> impl Future<Output = Result<(), Error>> + Send + use<> {
         let is_meant = |part: &Part| {
-            part.limiter.name() == limiter.trim() && (part.is_estimate() || part.is_provisional())
+            part.limiter.name() == limiter.trim() && (part.is_estimate() || part.needs_settling())
         };
         let reply = if self.0.parts.iter().any(is_meant) {
             self.0.settle_where(cost, is_meant)

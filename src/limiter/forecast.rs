@@ -42,9 +42,9 @@ fn turn_in(part: &Part, index: usize, ahead: Ahead) -> Reply<Decision> {
     let (quota, window, cost) = (*part.quota(), part.quota().windows()[index], part.total_cost());
     let left_over = ahead.common_cost.filter(|&it| it == cost).map_or(0, |it| window.limit % it);
     let units_a_round = window.limit - left_over;
-    let before_last_unit = ahead.units.saturating_add(cost) - 1;
-    let rounds = if quota.is_in_flight() { 0 } else { before_last_unit / units_a_round };
-    let with_less_room = quota.lowered(index, before_last_unit % units_a_round);
+    let units_before_our_last = ahead.units.saturating_add(cost) - 1;
+    let rounds = if quota.is_in_flight() { 0 } else { units_before_our_last / units_a_round };
+    let with_less_room = quota.lowered(index, units_before_our_last % units_a_round);
     part.peek(&with_less_room, 1).and_then(move |decision| {
         let rest = if decision.is_allowed() { 0 } else { decision.wait };
         let wait = rounds.saturating_mul(window.length).saturating_add(rest);

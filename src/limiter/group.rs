@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::Limiter;
-use super::part::{Hold, Part};
+use super::part::{ChargeState, Part};
 use super::replies::{Boxed, all_done, finish_even_if_dropped};
 use crate::few::Few;
 use crate::store::{Receipt, Reply};
@@ -134,7 +134,7 @@ impl<'a> Group<'a> {
     fn when_checked(&mut self, answer: Boxed<Result<(Decision, Receipt), Error>>) -> Deciding {
         // If the caller goes away, a slot, an estimate or a waiter's charge must be refunded. A
         // plain check is just dropped, which lets its store withdraw it unsent.
-        let needs_undo = self.parts.iter().any(|it| it.is_provisional() || !it.max_wait.is_zero());
+        let needs_undo = self.parts.iter().any(|it| it.needs_settling() || !it.max_wait.is_zero());
         let mut group = self.take();
         let checked = Box::pin(async move {
             let answer = answer.await;
@@ -169,8 +169,10 @@ impl<'a> Group<'a> {
 
     /// Whether it has an estimate to settle or a slot to free.
     #[inline]
-    pub(crate) fn has_open_parts(&self) -> bool {
-        self.parts.iter().any(|part| part.is_provisional() && matches!(part.hold, Hold::Charged(_)))
+    pub(crate) fn has_unsettled_parts(&self) -> bool {
+        self.parts
+            .iter()
+            .any(|part| part.needs_settling() && matches!(part.charge, ChargeState::Charged(_)))
     }
 
     /// Starts to refund the parts that are meant. Returns a future if that takes time, whose result
@@ -188,9 +190,9 @@ impl<'a> Group<'a> {
 
     /// Adds the refunded units back to each decision's `remaining`, unless the refunds failed.
     pub(crate) fn count_refunds(&mut self, result: Result<(), Error>) {
-        for Part { hold, answer, cost, .. } in self.parts.iter_mut().filter(|_| result.is_ok()) {
-            if let (Hold::Refunded, Some(Ok(decision))) = (*hold, answer) {
-                (*decision, *hold) = (decision.uncharged(*cost), Hold::Nothing);
+        for Part { charge, answer, cost, .. } in self.parts.iter_mut().filter(|_| result.is_ok()) {
+            if let (ChargeState::Refunded, Some(Ok(decision))) = (*charge, answer) {
+                (*decision, *charge) = (decision.uncharged(*cost), ChargeState::Nothing);
             }
         }
     }

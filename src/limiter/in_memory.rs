@@ -7,7 +7,7 @@ use super::{Group, Limiter};
 use crate::store::{Check, Extended};
 use crate::{Decision, Error, Key, MemoryStore};
 
-/// A limiter in memory whose first quota is still in force, and has windows.
+/// A limiter in memory whose initial quota is still in force, and has windows.
 pub(crate) struct FastLimiter<'a> {
     limiter: &'a Limiter,
     store: &'a MemoryStore,

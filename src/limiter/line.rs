@@ -1,8 +1,7 @@
 //! The lines that waiters stand in, one for each key.
 //!
-//! A waiter asks the store only when it is called (woken). The first in line always is, and so are
-//! as many after it as the last answer showed room for. They share a round trip, and the rest stay
-//! asleep.
+//! A waiter asks the store only when it is woken. The first in line always is, and so are as many
+//! after it as the last answer showed room for. They share a round trip, and the rest stay asleep.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -27,16 +26,16 @@ pub(super) struct Lines {
 
 #[derive(Default)]
 struct Line {
-    /// Those who have not been called, by their tickets.
-    uncalled: BTreeMap<u64, Waiter>,
+    /// The waiters that have not been woken, by their tickets.
+    asleep: BTreeMap<u64, Waiter>,
     next_ticket: u64,
     len: usize,
     units: u128,
-    called_units: u128,
-    /// The waiters' cost, if all that this line has had were equal.
+    awake_units: u128,
+    /// The cost of every request that has joined, or `None` once two have differed.
     common_cost: Option<u64>,
-    /// Likewise for the fingerprint of all the limits that each waiter is under.
-    common_limits: Option<u64>,
+    /// Likewise for their fingerprints, which cover all the limits of a request.
+    common_fingerprint: Option<u64>,
     room: Room,
     changed: Arc<Notify>,
 }
@@ -44,14 +43,14 @@ struct Line {
 struct Waiter {
     units: u64,
     /// Wakes the waiter, and says whether there seems to be room for it.
-    call: oneshot::Sender<bool>,
+    wake: oneshot::Sender<bool>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Room {
     pub(super) units: u64,
-    /// Before the first answer, the room is a guess. Then only waiters of one cost ask together,
-    /// because a cheaper one could be admitted out of turn.
+    /// Until the store has answered, the room is a guess. Only waiters of this cost are woken then,
+    /// so that a cheaper one cannot overtake.
     pub(super) only_for_cost: Option<u64>,
 }
 
@@ -60,7 +59,7 @@ pub(super) struct Room {
 pub(super) struct Ahead {
     pub(super) units: u64,
     pub(super) common_cost: Option<u64>,
-    pub(super) common_limits: Option<u64>,
+    pub(super) common_fingerprint: Option<u64>,
 }
 
 /// A waiter's place, which it gives up when this is dropped.
@@ -70,9 +69,9 @@ pub(super) struct Place {
     ticket: u64,
     /// Its cost, but at least 1.
     units: u64,
-    call: oneshot::Receiver<bool>,
+    wake: oneshot::Receiver<bool>,
     changed: Arc<Notify>,
-    /// The room that the waiter's last answer showed, which sets how many are called next.
+    /// The room that the waiter's last answer showed, which sets how many are woken next.
     room_left: Option<u64>,
     pub(super) ahead: Ahead,
     /// Whether more are waiting than a layer may hold.
@@ -110,13 +109,19 @@ impl Lines {
     }
 
     /// Goes to the back of the key's line. A new line starts with `room`.
-    pub(super) fn join(self: &Arc<Self>, key: Key, cost: u64, limits: u64, room: Room) -> Place {
+    pub(super) fn join(
+        self: &Arc<Self>,
+        key: Key,
+        cost: u64,
+        fingerprint: u64,
+        room: Room,
+    ) -> Place {
         let mut by_key = self.by_key();
         let units = cost.max(1);
         let new_line = || Line {
             room,
             common_cost: Some(units),
-            common_limits: Some(limits),
+            common_fingerprint: Some(fingerprint),
             ..Line::default()
         };
         let line = by_key.entry(key).or_insert_with(new_line);
@@ -127,13 +132,13 @@ impl Lines {
         line.len += 1;
         line.units += u128::from(units);
         line.common_cost.take_if(|cost| *cost != units);
-        if line.common_limits.take_if(|common| *common != limits).is_some() {
+        if line.common_fingerprint.take_if(|common| *common != fingerprint).is_some() {
             // The first waiter may be holding the line up for a limit that this one is not under.
             line.changed.notify_waiters();
         }
-        let (call, changed) = (line.enqueue(ticket, units), line.changed.clone());
+        let (wake, changed) = (line.enqueue(ticket, units), line.changed.clone());
         let lines = self.clone();
-        Place { lines, key, ticket, units, call, changed, room_left: None, ahead, is_over_capacity }
+        Place { lines, key, ticket, units, wake, changed, room_left: None, ahead, is_over_capacity }
     }
 }
 
@@ -142,45 +147,45 @@ impl Line {
         Ahead {
             units: self.units.try_into().unwrap_or(u64::MAX),
             common_cost: self.common_cost,
-            common_limits: self.common_limits,
+            common_fingerprint: self.common_fingerprint,
         }
     }
 
     fn enqueue(&mut self, ticket: u64, units: u64) -> oneshot::Receiver<bool> {
-        let (call, called) = oneshot::channel();
-        self.uncalled.insert(ticket, Waiter { units, call });
-        self.call_next();
-        called
+        let (wake, woken) = oneshot::channel();
+        self.asleep.insert(ticket, Waiter { units, wake });
+        self.wake_next();
+        woken
     }
 
     fn remove(&mut self, place: &Place) {
-        if self.uncalled.remove(&place.ticket).is_none() {
-            self.called_units -= u128::from(place.units);
+        if self.asleep.remove(&place.ticket).is_none() {
+            self.awake_units -= u128::from(place.units);
         }
     }
 
-    fn call_next(&mut self) {
-        while let Some(first) = self.uncalled.first_entry() {
+    fn wake_next(&mut self) {
+        while let Some(first) = self.asleep.first_entry() {
             let units = first.get().units;
-            let has_room = self.called_units + u128::from(units) <= self.room.units.into()
+            let has_room = self.awake_units + u128::from(units) <= self.room.units.into()
                 && self.room.only_for_cost.is_none_or(|cost| cost == units);
-            if self.called_units > 0 && !has_room {
+            if self.awake_units > 0 && !has_room {
                 return;
             }
-            self.called_units += u128::from(units);
-            let _is_leaving = first.remove().call.send(has_room);
+            self.awake_units += u128::from(units);
+            let _is_leaving = first.remove().wake.send(has_room);
         }
     }
 }
 
 impl Place {
-    pub(super) fn is_called(&self) -> bool {
-        !self.call.is_empty()
+    pub(super) fn is_woken(&self) -> bool {
+        !self.wake.is_empty()
     }
 
-    /// Waits to be called, and returns whether there seems to be room. Call it once for each turn.
-    pub(super) async fn called(&mut self) -> bool {
-        (&mut self.call).await.unwrap_or(false)
+    /// Waits to be woken, and returns whether there seems to be room. Await it once for each turn.
+    pub(super) async fn woken(&mut self) -> bool {
+        (&mut self.wake).await.unwrap_or(false)
     }
 
     /// Completes when room may have come early, at any time from this call on.
@@ -188,18 +193,18 @@ impl Place {
         self.changed.clone().notified_owned()
     }
 
-    /// Whether everyone in this line is under the same limits.
-    pub(super) fn shares_all_limits(&self) -> bool {
-        self.lines.by_key().get(&self.key).is_some_and(|line| line.common_limits.is_some())
+    /// Whether all the requests that have joined this line had the same fingerprint.
+    pub(super) fn has_only_identical_requests(&self) -> bool {
+        self.lines.by_key().get(&self.key).is_some_and(|line| line.common_fingerprint.is_some())
     }
 
-    /// After a refusal, waits to be called again from the same place.
+    /// After a refusal, goes back to sleep at the same place.
     pub(super) fn wait_again(&mut self) {
         let lines = self.lines.clone();
         if let Some(line) = lines.by_key().get_mut(&self.key) {
             line.remove(self);
             line.room = Room::default();
-            self.call = line.enqueue(self.ticket, self.units);
+            self.wake = line.enqueue(self.ticket, self.units);
         }
     }
 
@@ -221,6 +226,6 @@ impl Drop for Place {
         if let Some(units) = self.room_left {
             line.room = Room { units, only_for_cost: None };
         }
-        line.call_next();
+        line.wake_next();
     }
 }

@@ -232,11 +232,7 @@ impl Limiter {
             }
             self.check_through_trait(log, quota, cost)
         };
-        let answer = match reply {
-            Reply::Ready(answer) => answer,
-            Reply::Later(answer) => answer.await,
-        };
-        self.counted(answer, cost)
+        self.counted(reply.answer().await, cost)
     }
 
     /// Counts the answer to a plain check in the metrics, and returns its decision.
@@ -374,16 +370,18 @@ impl Limiter {
     #[inline]
     fn run_to_completion(&self, key: Key, reply: Reply<()>) -> Reply<()> {
         match reply {
-            Reply::Ready(result) => Reply::Ready(self.corrected(key, result)),
+            Reply::Ready(result) => Reply::Ready(self.finish_correction(key, result)),
             Reply::Later(result) => {
                 let limiter = self.clone();
-                let correction = Box::pin(async move { limiter.corrected(key, result.await) });
+                let correction =
+                    Box::pin(async move { limiter.finish_correction(key, result.await) });
                 Reply::later(finish_even_if_dropped(correction, drop))
             }
         }
     }
 
-    fn corrected(&self, key: Key, result: Result<(), Error>) -> Result<(), Error> {
+    /// Wakes the key's waiters after a refund or a settlement, and reports it if it was lost.
+    fn finish_correction(&self, key: Key, result: Result<(), Error>) -> Result<(), Error> {
         self.0.lines.wake(key);
         result.inspect_err(|error| {
             self.0.lost_refunds.report(error);

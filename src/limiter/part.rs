@@ -33,7 +33,7 @@ pub(crate) struct Part<'a> {
     pub(super) has_queued: bool,
     /// Set if other parts of the group are about the same log.
     pub(super) shared: Option<SharedLog>,
-    pub(super) hold: Hold,
+    pub(super) charge: ChargeState,
     /// Whether its charge is in the metrics. One that is refunded before the group's decision never
     /// is.
     is_counted: bool,
@@ -57,7 +57,7 @@ pub(super) struct SharedLog {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Hold {
+pub(super) enum ChargeState {
     /// It was never charged, or it has been settled.
     Nothing,
     Charged(Receipt),
@@ -82,7 +82,7 @@ impl<'a> Part<'a> {
             deferred_ban: 0,
             has_queued: false,
             shared: None,
-            hold: Hold::Nothing,
+            charge: ChargeState::Nothing,
             is_counted: false,
         }
     }
@@ -93,7 +93,7 @@ impl<'a> Part<'a> {
         Part {
             limiter: Cow::Owned(Limiter::clone(&self.limiter)),
             answer: self.answer.take(),
-            hold: std::mem::replace(&mut self.hold, Hold::Nothing),
+            charge: std::mem::replace(&mut self.charge, ChargeState::Nothing),
             key: self.key,
             quota_override: self.quota_override.take(),
             cost: self.cost,
@@ -175,7 +175,7 @@ impl<'a> Part<'a> {
 
     /// Whether it is meant to be settled or freed when the request is done.
     #[inline]
-    pub(super) fn is_provisional(&self) -> bool {
+    pub(super) fn needs_settling(&self) -> bool {
         self.pricing == Pricing::Estimate || self.quota().is_in_flight()
     }
 
@@ -204,12 +204,13 @@ impl<'a> Part<'a> {
         if let Ok((decision, receipt)) = &answer
             && decision.is_allowed()
         {
-            self.hold = Hold::Charged(*receipt);
+            self.charge = ChargeState::Charged(*receipt);
         }
         self.answer = Some(answer.map(|(decision, _)| decision));
     }
 
-    /// What a check under `quota` would answer. It charges nothing.
+    /// What a check under `quota` would answer. It charges nothing, but a refusal starts the
+    /// quota's ban.
     pub(super) fn peek(&self, quota: &Quota, cost: u64) -> Reply<Decision> {
         let Some(store) = self.limiter.0.store.extended() else {
             return Reply::later(peek_by_usage(
@@ -229,7 +230,7 @@ impl<'a> Part<'a> {
     /// Puts its charge in the metrics, if there is one.
     #[inline]
     pub(super) fn count_charge(&mut self) {
-        self.is_counted = matches!(self.hold, Hold::Charged(_));
+        self.is_counted = matches!(self.charge, ChargeState::Charged(_));
         match (self.is_counted, self.quota().is_in_flight()) {
             (true, true) => self.limiter.0.counters.slots_changed(self.cost as f64),
             (true, false) => self.limiter.0.counters.charged(self.cost),
@@ -247,16 +248,16 @@ impl<'a> Part<'a> {
 
     /// Starts to take the whole charge back, if there is one.
     pub(super) fn refund(&mut self) -> Reply<()> {
-        let Hold::Charged(receipt) = self.hold else { return Reply::Ready(Ok(())) };
-        self.hold = Hold::Refunded;
+        let ChargeState::Charged(receipt) = self.charge else { return Reply::Ready(Ok(())) };
+        self.charge = ChargeState::Refunded;
         self.count(Correction::Refunded, self.cost);
         self.limiter.refund_units(self.log(), receipt, self.cost)
     }
 
     /// Starts to correct the charge to `cost`, if there is one.
     pub(super) fn settle(&mut self, cost: u64) -> Reply<()> {
-        let Hold::Charged(receipt) = self.hold else { return Reply::Ready(Ok(())) };
-        self.hold = if cost == 0 { Hold::Refunded } else { Hold::Nothing };
+        let ChargeState::Charged(receipt) = self.charge else { return Reply::Ready(Ok(())) };
+        self.charge = if cost == 0 { ChargeState::Refunded } else { ChargeState::Nothing };
         let (limiter, log) = (&self.limiter, self.log());
         match limiter.extended("settle estimates") {
             _ if cost == self.cost => Reply::Ready(Ok(())),

@@ -1,6 +1,6 @@
 //! Waiting for room instead of being refused.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,9 +8,8 @@ use foldhash::quality::FixedState;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::line::{Ahead, Place, Room};
-use super::part::{Hold, Part};
+use super::part::{ChargeState, Part};
 use super::{Deciding, Group, Limiter};
-use crate::few::Few;
 use crate::telemetry::Waiting;
 use crate::{Decision, Error, ErrorKind, Key};
 
@@ -72,16 +71,23 @@ impl Part<'_> {
         lines.ahead_of(self.log().key, self.total_cost())
     }
 
+    /// How many requests stand `ahead` in this part's line, if it is one for slots and they all have
+    /// this `fingerprint`.
+    fn identical_waiters(&self, ahead: Ahead, fingerprint: u64) -> u64 {
+        let applies = self.quota().is_in_flight() && ahead.common_fingerprint == Some(fingerprint);
+        if applies { ahead.units / self.total_cost().max(1) } else { 0 }
+    }
+
     /// Whether the request must stand in this limit's line before it may ask.
     fn must_queue(&self) -> bool {
         self.max_wait == FOREVER || self.ahead().is_some()
     }
 
-    fn join_line(&self, limits: u64) -> Place {
+    fn join_line(&self, fingerprint: u64) -> Place {
         let cost = self.total_cost();
         let guess = Room { units: self.quota().smallest_limit(), only_for_cost: Some(cost.max(1)) };
         let room = if self.answer.is_none() { guess } else { Room::default() };
-        self.limiter.0.lines.join(self.log().key, cost, limits, room)
+        self.limiter.0.lines.join(self.log().key, cost, fingerprint, room)
     }
 
     /// When to ask again after this limit's refusal.
@@ -149,60 +155,89 @@ impl Group<'_> {
     }
 
     fn is_admitted(&self) -> bool {
-        let is_charged = |part: &Part| part.is_dry_run || matches!(part.hold, Hold::Charged(_));
+        let is_charged =
+            |part: &Part| part.is_dry_run || matches!(part.charge, ChargeState::Charged(_));
         self.parts.iter().all(is_charged)
     }
 
-    /// Joins the line of the limit with the longest wait, so that the request delays nobody who
-    /// waits for another. `None` if it has its final answer.
+    /// Picks a line for the request, and joins it. `None` if the request has its final answer.
+    ///
+    /// It is the line of the limit with the longest wait, so that the request delays nobody who waits
+    /// for another. But a line for slots that holds identical requests comes first, to keep their order.
     async fn find_place(&mut self, arrival: Instant) -> Option<(usize, Place)> {
-        let is_open = |group: &Self| (!group.is_final(arrival.elapsed())).then_some(());
-        is_open(self)?;
+        let still_undecided = |group: &Self| (!group.is_final(arrival.elapsed())).then_some(());
+        still_undecided(self)?;
         let has_deadline = self.parts.iter().all(|part| part.max_wait < FOREVER);
-
-        // A request that has queued is here because another limit has just refused it, and must wait
-        // for that one. Those left in its old line are behind it, so they do not count.
-        let is_newcomer = !self.parts.iter().any(|part| part.has_queued);
-        let ahead = |part: &Part| part.ahead().filter(|_| is_newcomer).unwrap_or_default();
-        let seen: Vec<_> = self.parts.iter().map(ahead).collect();
+        let fingerprint = self.fingerprint();
+        let ahead = self.waiters_ahead(fingerprint);
         // A request that cannot be served in time must not join a line, where others would count it.
-        if has_deadline && seen.iter().any(|ahead| ahead.units > 0) {
-            self.forecast(|at| seen[at]).await;
-            is_open(self)?;
+        if has_deadline && ahead.iter().any(|ahead| ahead.units > 0) {
+            self.forecast(|at| ahead[at]).await;
+            still_undecided(self)?;
         }
         let may_wait = |(_, part): &(usize, &Part)| !part.max_wait.is_zero();
         let candidates = self.parts.iter().enumerate().filter(may_wait);
-        let limits = self.fingerprint();
         let (at, part) = candidates.max_by_key(|&(at, part)| {
-            // A line for slots may also hold those who wait for this request's other limits.
-            let has_peers = part.quota().is_in_flight() && seen[at].common_limits == Some(limits);
-            (has_peers, part.decision().map(Decision::importance))
+            let has_identical = part.identical_waiters(ahead[at], fingerprint) > 0;
+            (has_identical, part.decision().map(Decision::importance))
         })?;
-        let place = part.join_line(limits);
-        if has_deadline && place.ahead.units > seen[at].units {
-            self.forecast(|other| if other == at { place.ahead } else { seen[other] }).await;
-            is_open(self)?;
+        let place = part.join_line(fingerprint);
+        if has_deadline && place.ahead.units > ahead[at].units {
+            self.forecast(|other| if other == at { place.ahead } else { ahead[other] }).await;
+            still_undecided(self)?;
         }
         self.parts[at].has_queued = true;
         let is_turned_away = has_deadline && place.is_over_capacity && !self.may_pass();
         (!is_turned_away).then_some((at, place))
     }
 
-    /// Equal for requests that are under the same limiters and keys.
+    /// Equal for identical requests: those with the same limiters, keys, quotas and costs.
     fn fingerprint(&self) -> u64 {
-        let log = |part: &Part| (Arc::as_ptr(&part.limiter.0.lines), part.log().key);
-        FixedState::default().hash_one(self.parts.iter().map(log).collect::<Few<_>>())
+        let mut hasher = FixedState::default().build_hasher();
+        for part in self.parts.iter() {
+            (Arc::as_ptr(&part.limiter.0.lines), part.key, part.quota(), part.cost)
+                .hash(&mut hasher);
+        }
+        hasher.finish()
     }
 
-    /// How long to wait in the line of the part `at`, which has a free slot, for the windows that
-    /// refuse. Slots and windows often refuse by turns, and a whole line would change over each time.
-    /// `None` if the request must move, because it would hold up someone who could pass.
-    fn wait_in_place(&self, at: usize, place: &Place) -> Option<Duration> {
-        let refusing = self.parts.iter().filter(|part| part.blocks_group());
-        let may_stay = self.parts[at].quota().is_in_flight()
+    /// For each part, the waiters who will use its room before this request does.
+    fn waiters_ahead(&self, fingerprint: u64) -> Vec<Ahead> {
+        // A request that changes lines must pick the limit that has just refused it. Those left in
+        // its old line are behind it.
+        if self.parts.iter().any(|part| part.has_queued) {
+            return vec![Ahead::default(); self.parts.len()];
+        }
+        let mut ahead: Vec<_> =
+            self.parts.iter().map(|it| it.ahead().unwrap_or_default()).collect();
+        // Identical requests in a line for slots will use this request's windows too.
+        let lines = self.parts.iter().zip(&ahead);
+        let identical =
+            lines.map(|(part, &ahead)| part.identical_waiters(ahead, fingerprint)).max();
+        for (part, ahead) in self.parts.iter().zip(&mut ahead) {
+            if ahead.units == 0 && !part.quota().is_in_flight() && !part.max_wait.is_zero() {
+                ahead.units = identical.unwrap_or(0).saturating_mul(part.total_cost());
+                ahead.common_cost = Some(part.total_cost());
+            }
+        }
+        ahead
+    }
+
+    /// For a request whose slot (the part `at`) is free while a window refuses it: how long to pause
+    /// in the line for slots, or `None` to move to the window's line.
+    ///
+    /// Slots and windows often refuse by turns, and the whole line would move back and forth. It can
+    /// stay if all its requests are identical, since none of them could pass the first.
+    fn pause_in_place(&self, at: usize, place: &Place, waited: Duration) -> Option<Duration> {
+        let (slot, refusing) = (&self.parts[at], self.parts.iter().filter(|it| it.blocks_group()));
+        let wait = refusing.clone().map(Part::retry_delay).max()?;
+        let may_stay = slot.quota().is_in_flight()
             && refusing.clone().all(|part| !part.quota().is_in_flight())
-            && place.shares_all_limits();
-        refusing.filter(|_| may_stay).map(Part::retry_delay).max()
+            && waited + wait <= slot.max_wait
+            && !self.is_final(waited)
+            && place.has_only_identical_requests();
+        // This line is not woken when a window gets room early, so poll.
+        may_stay.then_some(wait.min(POLL))
     }
 
     /// If the request is refused in the end, starts the bans that were deferred while it waited.
@@ -219,9 +254,9 @@ impl Group<'_> {
         }
     }
 
-    /// Waits in the line of the part `at`, and asks again each time that it is woken. Returns once
-    /// that limit has room or the time is up. The metrics count the request as `waiting` for the
-    /// first limit that holds it.
+    /// Waits in the line of the part `at`, and asks again each time that it is woken. Returns when
+    /// the request has its final answer or must change lines. The metrics count it as `waiting` for
+    /// the first limit that holds it.
     async fn wait_for_part(
         &mut self,
         (at, mut place): (usize, Place),
@@ -230,24 +265,25 @@ impl Group<'_> {
     ) {
         let (max_wait, mut retry) = (self.parts[at].max_wait, None);
         loop {
-            if self.parts[at].answer.is_some() || !place.is_called() {
+            if self.parts[at].answer.is_some() || !place.is_woken() {
                 waiting.get_or_insert_with(|| self.parts[at].limiter.0.counters.start_waiting());
             }
             let turn = async {
-                if let (false, Some((due, changed))) = (place.called().await, retry.take()) {
+                let has_room = place.woken().await;
+                if let Some((due, changed)) = retry.take().filter(|_| !has_room) {
                     let _changed_or_due = timeout_at(due, changed).await;
                 }
             };
-            let _called_or_late = timeout(max_wait.saturating_sub(arrival.elapsed()), turn).await;
+            let _woken_or_late = timeout(max_wait.saturating_sub(arrival.elapsed()), turn).await;
             let changed = place.changed();
             self.ask_again().await;
 
             let part = &self.parts[at];
             let wait = match &part.answer {
                 Some(Ok(decision)) if decision.is_allowed() => {
-                    match self.wait_in_place(at, &place) {
-                        Some(wait) if !self.is_final(arrival.elapsed()) => wait,
-                        _ => return place.leave(decision.remaining()),
+                    match self.pause_in_place(at, &place, arrival.elapsed()) {
+                        Some(pause) => pause,
+                        None => return place.leave(decision.remaining()),
                     }
                 }
                 Some(Err(error)) if error.kind() == ErrorKind::StoreBusy && max_wait == FOREVER => {

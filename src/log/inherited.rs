@@ -55,7 +55,7 @@ pub(super) enum Inherited {
     Counted(EvictedBound),
     /// The key was reset. Its empty log is kept until the shared counters have expired, or the key
     /// would inherit their count again.
-    Forgiven {
+    Reset {
         units: u64,
         until: Nanos,
     },
@@ -71,13 +71,13 @@ impl Inherited {
             }
     }
 
-    pub(super) fn forgiven(evicted_bound: &EvictedBound, now: Nanos) -> Self {
+    pub(super) fn after_reset(evicted_bound: &EvictedBound, now: Nanos) -> Self {
         // A sketch takes evictions for one retention, and is dropped one retention later.
         let Summary { units, retention, .. } = evicted_bound.total();
         let until = now + 2 * retention;
         match evicted_bound.banned_until {
-            Some(ban_end) => Self::Forgiven { units: BAN_WEIGHT, until: until.max(ban_end) },
-            None => Self::Forgiven { units, until },
+            Some(ban_end) => Self::Reset { units: BAN_WEIGHT, until: until.max(ban_end) },
+            None => Self::Reset { units, until },
         }
     }
 }
@@ -146,7 +146,7 @@ impl Log {
             Inherited::Counted(evicted_bound) => {
                 evicted_bound.total().latest + self.retention.length()
             }
-            Inherited::Forgiven { until, .. } => *until,
+            Inherited::Reset { until, .. } => *until,
         };
         if expiry <= now {
             self.extras.as_mut()?.inherited = None;
@@ -169,7 +169,7 @@ impl Log {
         let (units, latest) = match self.inherited() {
             _ if self.slots_held() > 0 => return None,
             _ if self.banned_until() > now => (BAN_WEIGHT, 0),
-            Some(Inherited::Forgiven { units, .. }) => (*units, 0),
+            Some(Inherited::Reset { units, .. }) => (*units, 0),
             Some(Inherited::Counted(evicted_bound)) => (0, evicted_bound.total().latest),
             None => (0, 0),
         };

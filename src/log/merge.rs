@@ -27,7 +27,8 @@ impl Merge<'_> {
         entries.dedup_by(|entry, previous| {
             later = later.wrapping_sub(entry.cost);
             let merges = self.is_alike(previous.time, entry.time)
-                || later >= self.exact_units && self.share_a_former_part(previous.time, entry.time);
+                || later >= self.exact_units
+                    && self.in_same_coarse_bucket(previous.time, entry.time);
             if merges {
                 *previous =
                     Entry { time: entry.time, cost: previous.cost.wrapping_add(entry.cost) };
@@ -41,14 +42,14 @@ impl Merge<'_> {
     fn is_alike(&self, earlier: Nanos, later: Nanos) -> bool {
         let longest = self.quota.longest();
         self.quota.windows().iter().all(|window| {
-            // The longest keeps its slots after they have left it, because a longer quota may
+            // Never merge across the longest window's slots, even expired ones: a longer quota may
             // count them.
             let has_left = window != longest && later < window.counts_from(self.now);
             has_left || window.slot_end(earlier) >= later
         })
     }
 
-    fn share_a_former_part(&self, earlier: Nanos, later: Nanos) -> bool {
+    fn in_same_coarse_bucket(&self, earlier: Nanos, later: Nanos) -> bool {
         later + self.quota.retention().length() <= self.now
             && earlier.next_multiple_of(self.retention / FORMER_PARTS + 1) >= later
     }

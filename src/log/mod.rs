@@ -196,9 +196,9 @@ impl Log {
     #[inline]
     pub(crate) fn advance_under(&mut self, quota: &Quota, now: Nanos) {
         self.expire(now);
-        let is_shortening =
+        let is_shrinking =
             self.extras.as_ref().is_some_and(|extras| extras.pending_shrink.is_some());
-        if self.retention != quota.retention() || is_shortening {
+        if self.retention != quota.retention() || is_shrinking {
             self.keep_for(quota.retention(), now);
         }
     }
@@ -271,7 +271,7 @@ impl Log {
             generation: self.stamp(now).generation + 1,
             reset_at: now,
             inherited: evicted_bound
-                .map(|evicted_bound| Box::new(Inherited::forgiven(evicted_bound, now))),
+                .map(|evicted_bound| Box::new(Inherited::after_reset(evicted_bound, now))),
             ..Extras::default()
         };
         *self = Self { extras: Some(Box::new(extras)), ..Self::default() };

@@ -42,8 +42,11 @@ impl Log {
     /// `quota`.
     pub(super) fn exact_units(&self, quota: &Quota) -> u64 {
         let pending_shrink = self.extras.as_ref().and_then(|extras| extras.pending_shrink);
-        let between =
+        let intermediate =
             pending_shrink.filter(|run| run.retention.length() > quota.retention().length());
-        1 << self.retention.exact_bits().max(between.map_or(0, |run| run.retention.exact_bits()))
+        1 << self
+            .retention
+            .exact_bits()
+            .max(intermediate.map_or(0, |run| run.retention.exact_bits()))
     }
 }

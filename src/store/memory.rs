@@ -171,7 +171,7 @@ impl MemoryStore {
         (quota, cost): (&Quota, u64),
         reading: Nanos,
     ) -> Result<(Decision, Receipt), Error> {
-        entry.update(quota, |log, now| {
+        entry.update(quota.windows(), |log, now| {
             let decision = log.check(quota, cost, now, &|bytes| self.table.may_grow(bytes))?;
             Ok(answer(decision, log.stamp(now), reading))
         })

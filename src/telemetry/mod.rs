@@ -2,15 +2,16 @@
 
 #[cfg(feature = "metrics")]
 mod label;
-#[cfg_attr(not(feature = "metrics"), path = "no_meters.rs")]
-mod meters;
+#[cfg_attr(feature = "metrics", path = "with_metrics.rs")]
+#[cfg_attr(not(feature = "metrics"), path = "without_metrics.rs")]
+mod series;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(crate) use meters::*;
+pub(crate) use series::*;
 
 /// Lets one log line through every ten seconds, so that a flood of requests does not flood the log.
 #[derive(Debug)]

@@ -13,7 +13,7 @@ use crate::{Error, Key};
 /// `Authorization`, the scheme is first respelled as in `Bearer key-1`.
 ///
 /// A request without the header gets 400. So does one with a value over 16 KiB, or with two
-/// different values, where the limiter and the handler might each believe another.
+/// different values, where the limiter and the handler might read different ones.
 ///
 /// A client can make up values, and each gets a fresh budget. Check the value before this layer,
 /// or stack a [`ClientIp`](super::ClientIp) limit outside it.

@@ -58,7 +58,7 @@ impl Path {
 
     /// The decoded value in one reading of the path.
     fn value_in(&self, request: &Parts, path: &str) -> Option<Vec<u8>> {
-        let routes = self.patterns.find_with_nearby(&request.method, path);
+        let routes = self.patterns.find_with_slash_variants(&request.method, path);
         let text = routes.iter().find_map(|route| route.pattern.value_in(path, &self.name))?;
         // To a file server, `a%2F` and `a//` are `a`.
         let mut value = Vec::new();

@@ -23,9 +23,9 @@ pub(super) struct ProxyWatch {
     streak: AtomicU32,
     direct_requests: AtomicU32,
     /// Set once the header is known to yield real clients, or a warning has been logged.
-    is_chain_settled: AtomicBool,
+    has_stopped_watching: AtomicBool,
     /// Each address that was taken for the client, with the addresses that stood to its left.
-    ends: Mutex<Vec<(IpAddr, Vec<IpAddr>)>>,
+    suspected_proxies: Mutex<Vec<(IpAddr, Vec<IpAddr>)>>,
 }
 
 impl ProxyWatch {
@@ -78,31 +78,34 @@ impl ProxyWatch {
         next_left: impl FnOnce() -> Option<IpAddr>,
         name: &HeaderName,
     ) {
-        if !self.is_chain_settled.load(Relaxed) {
+        if !self.has_stopped_watching.load(Relaxed) {
             self.inspect_chain(client, next_left(), name);
         }
     }
 
     #[cold]
     fn inspect_chain(&self, client: IpAddr, next_left: Option<IpAddr>, name: &HeaderName) {
-        let Some(next_left) = next_left else { return self.is_chain_settled.store(true, Relaxed) };
-        let Ok(mut ends) = self.ends.try_lock() else { return };
-        let at = ends.iter().position(|(end, _)| *end == client).unwrap_or_else(|| {
-            ends.push((client, Vec::new()));
-            ends.len() - 1
-        });
-        let hidden = &mut ends[at].1;
+        let Some(next_left) = next_left else {
+            return self.has_stopped_watching.store(true, Relaxed);
+        };
+        let Ok(mut suspected_proxies) = self.suspected_proxies.try_lock() else { return };
+        let at =
+            suspected_proxies.iter().position(|(end, _)| *end == client).unwrap_or_else(|| {
+                suspected_proxies.push((client, Vec::new()));
+                suspected_proxies.len() - 1
+            });
+        let hidden = &mut suspected_proxies[at].1;
         if !hidden.contains(&next_left) {
             hidden.push(next_left);
         }
-        if hidden.len() >= HIDDEN_CLIENTS && !self.is_chain_settled.swap(true, Relaxed) {
+        if hidden.len() >= HIDDEN_CLIENTS && !self.has_stopped_watching.swap(true, Relaxed) {
             tracing::warn!(
                 "`{name}` keeps ending at one address, with different ones before it; if that is \
                  your load balancer, all its clients share one budget until \
                  `ClientIp::trust_proxies` or `trust_hops` covers it too",
             );
-        } else if ends.len() > BALANCER_ADDRESSES {
-            self.is_chain_settled.store(true, Relaxed);
+        } else if suspected_proxies.len() > BALANCER_ADDRESSES {
+            self.has_stopped_watching.store(true, Relaxed);
         }
     }
 }

@@ -22,7 +22,8 @@ impl Source {
         Self { description, missing }
     }
 
-    /// With two different values, the limiter and the handler might each believe another.
+    /// Two different values are an error, since the limiter and the handler might read different
+    /// ones.
     #[inline]
     pub(super) fn only_value<T: AsRef<[u8]>>(
         &self,

@@ -42,18 +42,18 @@ pub(crate) fn other_readings(path: &str) -> Result<Vec<String>, Error> {
 /// Whether cleaning is sure to leave `path` as it is.
 #[inline]
 fn is_plain(path: &str) -> bool {
-    const IS_ODD: u8 = 1;
-    const IS_ODD_AFTER_SLASH: u8 = 2;
+    const NEEDS_CLEANING: u8 = 1;
+    const NEEDS_CLEANING_AFTER_SLASH: u8 = 2;
     // Shifted right by one, this is the flag above.
     const IS_SLASH: u8 = 4;
     const FLAGS: [u8; 256] = {
-        let mut flags = [IS_ODD; 256];
+        let mut flags = [NEEDS_CLEANING; 256];
         let mut byte = 0;
         while byte < 128 {
             flags[byte as usize] = match byte {
-                b'%' | b'"' | b'\\' | b'{' | b'}' => IS_ODD,
-                b'.' => IS_ODD_AFTER_SLASH,
-                b'/' => IS_ODD_AFTER_SLASH | IS_SLASH,
+                b'%' | b'"' | b'\\' | b'{' | b'}' => NEEDS_CLEANING,
+                b'.' => NEEDS_CLEANING_AFTER_SLASH,
+                b'/' => NEEDS_CLEANING_AFTER_SLASH | IS_SLASH,
                 _ => 0,
             };
             byte += 1;
@@ -64,7 +64,7 @@ fn is_plain(path: &str) -> bool {
     let (mut found, mut before) = (0, 0);
     for byte in path.bytes() {
         let flags = FLAGS[usize::from(byte)];
-        found |= flags & (IS_ODD | before >> 1);
+        found |= flags & (NEEDS_CLEANING | before >> 1);
         before = flags;
     }
     found == 0

@@ -98,7 +98,7 @@ impl<T> Table<T> {
     /// The routes that `path` reaches if a service adds or trims its last slash, or serves a folder's
     /// index. `found` is what [`Self::find`] gave for it.
     #[inline]
-    pub(crate) fn find_nearby(
+    pub(crate) fn find_slash_variants(
         &self,
         method: &Method,
         path: &str,
@@ -109,8 +109,8 @@ impl<T> Table<T> {
                 self.find_for_folder(method, trimmed, found)
             }
             None if self.has_folders => {
-                let nearby = self.find(method, &[path, "/"].concat());
-                nearby.iter().copied().filter(|route| route.is_folder()).collect()
+                let variants = self.find(method, &[path, "/"].concat());
+                variants.iter().copied().filter(|route| route.is_folder()).collect()
             }
             _ => Few::Empty,
         }
@@ -134,10 +134,10 @@ impl<T> Table<T> {
     }
 
     /// The routes that are found for `path`, and then those nearby.
-    pub(crate) fn find_with_nearby(&self, method: &Method, path: &str) -> Few<&Route<T>> {
+    pub(crate) fn find_with_slash_variants(&self, method: &Method, path: &str) -> Few<&Route<T>> {
         let found = self.find(method, path);
-        let nearby = self.find_nearby(method, path, &found);
-        found.iter().chain(&*nearby).copied().collect()
+        let variants = self.find_slash_variants(method, path, &found);
+        found.iter().chain(&*variants).copied().collect()
     }
 }
 

@@ -134,9 +134,9 @@ impl Limit {
             Some(Cost::Flat(cost)) => *cost,
             Some(Cost::ByRoute(costs)) => {
                 let found = costs.find(method, path);
-                let nearby = costs.find_nearby(method, path, &found);
+                let variants = costs.find_slash_variants(method, path, &found);
                 let own = found.first().map_or(1, |route| route.value);
-                nearby.iter().map(|route| route.value).fold(own, u64::max)
+                variants.iter().map(|route| route.value).fold(own, u64::max)
             }
         }
     }

@@ -14,7 +14,7 @@ pub(super) struct KeyState {
     refusal: Refusal,
     /// The generation of Redis's log in the latest answer, or 0 before the first.
     generation: u64,
-    seen: Micros,
+    answered_at: Micros,
     /// Redis should keep this log until then. If it is gone sooner, it was lost.
     expected_until: Micros,
     /// Until then, Redis's log lacks admissions that it lost, so this replica's own count too.
@@ -29,7 +29,7 @@ struct Refusal {
     used: u64,
     until: Nanos,
     /// Answers can be handled out of order, and only Redis's clock tells which came last.
-    seen: Micros,
+    answered_at: Micros,
 }
 
 impl KeyState {
@@ -62,7 +62,9 @@ impl KeyState {
     }
 
     fn is_new_log(&self, version: LogVersion) -> bool {
-        self.generation != 0 && self.generation != version.generation && self.seen <= version.time
+        self.generation != 0
+            && self.generation != version.generation
+            && self.answered_at <= version.time
     }
 
     /// Applies the resets and bans that an answer shows. Returns whether Redis's log is complete.
@@ -71,7 +73,7 @@ impl KeyState {
         &RedisAnswer { version, ban_left, .. }: &RedisAnswer<'_>,
         now: Nanos,
     ) -> bool {
-        let is_newer = self.seen < version.time;
+        let is_newer = self.answered_at < version.time;
         if self.is_new_log(version) {
             if version.follows_reset {
                 self.reset(None, now);
@@ -79,20 +81,20 @@ impl KeyState {
                 self.incomplete_until = self.expected_until;
             }
         }
-        if self.seen <= version.time {
-            (self.generation, self.seen) = (version.generation, version.time);
+        if self.answered_at <= version.time {
+            (self.generation, self.answered_at) = (version.generation, version.time);
         }
         let is_complete = self.incomplete_until <= version.time;
         if is_complete && is_newer {
             self.log.lift_ban();
         }
         self.log.ban_for(ban_left, now);
-        self.expect(version.time, ban_left.as_nanos() as Nanos);
+        self.expect_log_for(version.time, ban_left.as_nanos() as Nanos);
         is_complete
     }
 
     /// Records that Redis should keep this log for `length` from `time`.
-    fn expect(&mut self, time: Micros, length: Nanos) {
+    fn expect_log_for(&mut self, time: Micros, length: Nanos) {
         self.expected_until = self.expected_until.max(time + length / 1_000);
     }
 
@@ -113,7 +115,7 @@ impl KeyState {
         // Other replicas can free their slots at any moment, so a refusal for those proves nothing.
         if decision.retry_after().is_some() && !quota.is_in_flight() {
             self.refusal = Refusal::new(&decision, now, time);
-            self.expect(time, decision.wait);
+            self.expect_log_for(time, decision.wait);
         }
         if is_complete {
             StampedDecision::new(decision.with_ban(from_redis.ban_left), self.log.stamp(now))
@@ -137,11 +139,11 @@ impl KeyState {
             return;
         }
         self.log.record_uncapped(quota, *cost, now);
-        if time.is_none_or(|time| self.refusal.seen < time) {
+        if time.is_none_or(|time| self.refusal.answered_at < time) {
             self.refusal.admitted(quota, *cost, now);
         }
         if let Some(time) = time {
-            self.expect(time, quota.longest().length);
+            self.expect_log_for(time, quota.longest().length);
         }
     }
 
@@ -191,9 +193,9 @@ fn stricter(window: &Window, cost: u64, a: Tally, b: Tally) -> Tally {
 }
 
 impl Refusal {
-    fn new(decision: &Decision, now: Nanos, seen: Micros) -> Self {
+    fn new(decision: &Decision, now: Nanos, answered_at: Micros) -> Self {
         let used = decision.limit.saturating_sub(decision.remaining);
-        Self { window: decision.window, used, until: now + decision.wait, seen }
+        Self { window: decision.window, used, until: now + decision.wait, answered_at }
     }
 
     /// Units that filled one window count in every longer one too, but perhaps not in a shorter.

@@ -100,16 +100,16 @@ impl Fallback {
         from_redis: &RedisAnswer<'_>,
     ) -> Option<StampedDecision> {
         let reading = self.clock.now();
-        let verdict = self.table.entry(check.id, reading).update_known_uncapped(|known, now| {
-            let verdict = (!known.detects_lost_log(from_redis.version))
+        let stamped = self.table.entry(check.id, reading).update_known_uncapped(|known, now| {
+            let stamped = (!known.detects_lost_log(from_redis.version))
                 .then(|| known.reconcile(check, from_redis, now))?;
-            if verdict.decision.is_allowed() {
+            if stamped.decision.is_allowed() {
                 known.admitted(check, Some(from_redis.version.time), now);
             }
-            Some(verdict)
+            Some(stamped)
         });
         self.table.keep_to_the_cap(reading);
-        verdict?
+        stamped?
     }
 
     /// Decides a group, and records it if all of it is admitted. Redis's answers stand unless a log
@@ -123,18 +123,18 @@ impl Fallback {
         let keys = checks.iter().map(|check| (check.id, check.quota.windows()));
         self.table.update_all(keys, self.clock.now(), |logs, now| {
             let each = checks.iter().zip(&mut *logs).enumerate();
-            let verdicts: Few<_> = each
+            let decisions: Few<_> = each
                 .map(|(at, (check, log))| match from_redis.get(at) {
                     Some(from_redis) => log.value.reconcile(check, from_redis, now),
                     None => log.value.decide_alone(check, now),
                 })
                 .collect();
-            if may_charge && verdicts.iter().all(|verdict| verdict.decision.is_allowed()) {
+            if may_charge && decisions.iter().all(|stamped| stamped.decision.is_allowed()) {
                 for (at, (check, log)) in checks.iter().zip(logs).enumerate() {
                     log.value.admitted(check, from_redis.get(at).map(|it| it.version.time), now);
                 }
             }
-            verdicts
+            decisions
         })
     }
 

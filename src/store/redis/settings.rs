@@ -90,6 +90,6 @@ pub enum OnFailure {
     /// The check fails with [`ErrorKind::StoreUnavailable`](crate::ErrorKind::StoreUnavailable),
     /// and the layer answers 503.
     Refuse,
-    /// The request is admitted, unless its cost could never fit.
+    /// The request is admitted, unless its cost could never fit or this replica has seen it banned.
     Allow,
 }

@@ -7,13 +7,13 @@ use spin::mutex::SpinMutexGuard;
 use super::shard::Shard;
 use super::victims::EvictionTag;
 use super::{Expiring, Table};
+use crate::Error;
 use crate::log::{EvictedBound, NoRoom};
 use crate::quota::{Nanos, Window};
 use crate::store::id::LocalId;
-use crate::{Error, Quota};
 
-/// A shard is swept before it grows, but at most once in this time multiplied by its keys. That
-/// keeps sweeps to a small share of a flood's time.
+/// A shard is swept before it grows, but at most once in 50 µs × its keys. That keeps sweeps to a
+/// small share of a flood's time.
 const SWEEP_PAUSE_PER_KEY: Nanos = 50_000;
 
 impl<V: Expiring> Table<V> {
@@ -128,15 +128,6 @@ impl<V: Expiring> Entry<'_, V> {
     /// it runs again, so it must record nothing before it fails.
     #[inline]
     pub(in crate::store) fn update<R>(
-        self,
-        quota: &Quota,
-        change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
-    ) -> Result<R, Error> {
-        self.update_under(quota.windows(), change)
-    }
-
-    #[inline]
-    fn update_under<R>(
         mut self,
         windows: &[Window],
         change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
@@ -179,7 +170,7 @@ impl<V: Expiring> Entry<'_, V> {
             self.visit(|value, now| reset(value, None, now));
             return Ok(());
         }
-        self.update_under(&[], |value, now| {
+        self.update(&[], |value, now| {
             reset(value, evicted_bound.as_ref(), now);
             Ok(())
         })

@@ -35,7 +35,8 @@ const SWEEP_ROUND: Nanos = 30_000_000_000;
 const SWEEP_CATCH_UP: usize = 8;
 /// The shared counters come on top of the cap, and take up to this fraction of it.
 const OVERFLOW_SHARE: usize = 5;
-/// Small tables may take this fraction of the cap, and this much, to stay mostly empty.
+/// What small tables may spend on empty slots, which make lookups quicker: 1/128 of the cap, up to
+/// 4 MiB.
 const SPARE_SHARE: usize = 128;
 const MAX_SPARE_BYTES: usize = 4 << 20;
 

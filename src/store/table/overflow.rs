@@ -45,7 +45,7 @@ impl Overflow {
     ) -> Option<EvictedBound> {
         let mut parts = Vec::new();
         for (_, period) in self.periods.iter().filter(|(owner, _)| covers(*owner, limiter)) {
-            period.evicted_bound(hash, now, &mut parts);
+            period.push_summaries(hash, now, &mut parts);
         }
         let bans = self.bans.iter().find(|(owner, _)| *owner == limiter);
         EvictedBound::new(parts, bans.map(|(_, bans)| bans.end(hash)).filter(|&end| end > now))
@@ -54,7 +54,7 @@ impl Overflow {
     /// Gives the short ones among `windows` their own counters in this limiter's periods.
     pub(super) fn track_windows(&mut self, limiter: LimiterTag, windows: &[Window], now: Nanos) {
         for (_, period) in self.periods.iter_mut().filter(|(owner, _)| covers(*owner, limiter)) {
-            windows.iter().for_each(|window| period.track_windows(window, now));
+            windows.iter().for_each(|window| period.track_window(window, now));
         }
     }
 
@@ -92,8 +92,8 @@ impl Overflow {
         share
     }
 
-    /// Keeps an evicted key's ban, within the same `max_bytes`. Bans take up to two thirds of that,
-    /// and each further limiter gets half of what is left of those.
+    /// Keeps an evicted key's ban. Bans may take two thirds of `max_bytes`, and each limiter's
+    /// table gets half of what is left of that.
     pub(super) fn add_ban(
         &mut self,
         (limiter, hash): (LimiterTag, u64),

@@ -56,24 +56,24 @@ impl Period {
 
     /// Adds a key's count to `parts`, split by age. Units that no short window holds must be older
     /// than that window, so they can expire sooner.
-    pub(super) fn evicted_bound(&self, hash: u64, now: Nanos, parts: &mut Vec<Summary>) {
+    pub(super) fn push_summaries(&self, hash: u64, now: Nanos, parts: &mut Vec<Summary>) {
         let total = self.sketch.count(hash);
         if total == 0 || self.expiry() <= now {
             return;
         }
-        let (mut dated, mut latest) = (0, self.whole.latest);
+        let (mut assigned, mut latest) = (0, self.whole.latest);
         for short_window in &self.short_windows {
             let Some(count) = short_window.count(hash, now) else { continue };
-            let younger = count.clamp(dated, total);
-            parts.push(Summary { units: younger - dated, latest, ..self.whole });
-            (dated, latest) = (younger, latest.min(now - short_window.span));
+            let younger = count.clamp(assigned, total);
+            parts.push(Summary { units: younger - assigned, latest, ..self.whole });
+            (assigned, latest) = (younger, latest.min(now - short_window.span));
         }
-        parts.push(Summary { units: total - dated, latest, ..self.whole });
+        parts.push(Summary { units: total - assigned, latest, ..self.whole });
     }
 
     /// Gives `window` its own counters, with a quarter of the sketch's memory, if it is short
     /// enough.
-    pub(super) fn track_windows(&mut self, window: &Window, now: Nanos) {
+    pub(super) fn track_window(&mut self, window: &Window, now: Nanos) {
         let span = window.length + window.slot;
         let (Err(at), true) = (
             self.short_windows.binary_search_by_key(&span, |short_window| short_window.span),

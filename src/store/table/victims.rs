@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use crate::log::Weight;
 use crate::store::id::LimiterTag;
 
-/// A key whose limit is this many times what it has used is as light as any.
+/// A key's headroom is its limit divided by its units. Anything above this counts as this.
 const MAX_HEADROOM: f64 = 64.0;
 
 /// What evictions need to know of a key beside its log.

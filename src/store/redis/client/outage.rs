@@ -10,20 +10,20 @@ use crate::{Error, ErrorKind};
 /// The gauge counts the server as down for as long as this lives.
 pub(super) struct Outage {
     start: Instant,
-    lines: Throttle,
+    throttle: Throttle,
     last_kind: Option<ErrorKind>,
 }
 
 impl Outage {
     pub(super) fn begin() -> Self {
         telemetry::servers_down_changed(1);
-        Self { start: Instant::now(), lines: Throttle::default(), last_kind: None }
+        Self { start: Instant::now(), throttle: Throttle::default(), last_kind: None }
     }
 
     /// It is an error, not a warning, if it is unlikely to pass by itself.
     pub(super) fn report(&mut self, cause: &Error, has_worked: bool) {
         let is_new_cause = self.last_kind.replace(cause.kind()) != Some(cause.kind());
-        if !(self.lines.is_due() | is_new_cause) {
+        if !(self.throttle.is_due() | is_new_cause) {
             return;
         }
         let is_set_up = cause.kind() == ErrorKind::Config;

@@ -105,8 +105,8 @@ impl Server {
         self.wake_worker.notified().await;
     }
 
-    pub(super) fn with_placement<R>(&self, look: impl FnOnce(&mut Placement) -> R) -> R {
-        look(&mut self.state().placement)
+    pub(super) fn with_placement<R>(&self, run: impl FnOnce(&mut Placement) -> R) -> R {
+        run(&mut self.state().placement)
     }
 
     pub(super) fn recall_session(&self) {

@@ -95,7 +95,7 @@ impl Worker {
                 self.router.refresh();
             }
             Ending::Silent { key } => {
-                // A cluster node answers for other nodes' keys even while it is paused.
+                // Probe this very key, since a paused cluster node still redirects other keys.
                 self.probe_key = Some(key);
                 let error = unavailable(&self.server.name, SILENT);
                 self.go_down(&error);

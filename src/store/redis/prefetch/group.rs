@@ -38,24 +38,24 @@ impl Prefetch {
         checks: &[Check<'_>],
         may_charge: bool,
     ) -> Reply<Option<Vec<(Decision, Receipt)>>> {
-        let lookup: Vec<_> = checks.iter().map(|check| self.look_up(check, may_charge)).collect();
+        let lookups: Vec<_> = checks.iter().map(|check| self.look_up(check, may_charge)).collect();
         let may_charge = may_charge
-            && lookup.iter().filter_map(Lookup::answer).all(|(decision, _)| decision.is_allowed());
-        let unanswered = checks.iter().zip(&lookup).filter_map(|(check, lookup)| match lookup {
+            && lookups.iter().filter_map(Lookup::answer).all(|(decision, _)| decision.is_allowed());
+        let unanswered = checks.iter().zip(&lookups).filter_map(|(check, lookup)| match lookup {
             Lookup::Hit(..) => None,
             Lookup::Miss(Some(ticket)) if may_charge => Some((check, ticket.ahead)),
             Lookup::Miss(_) => Some((check, 0)),
         });
         if unanswered.clone().next().is_none() {
             if !may_charge {
-                drop(self.spent(checks, &lookup));
+                drop(self.spent(checks, &lookups));
             }
-            return Reply::Ready(Ok(lookup.iter().map(Lookup::answer).collect()));
+            return Reply::Ready(Ok(lookups.iter().map(Lookup::answer).collect()));
         }
 
         let asked: Vec<LocalCheck> = unanswered.clone().map(|(check, _)| check.into()).collect();
         let (call, mut spent) =
-            (self.replica.call_for(unanswered, may_charge), self.spent(checks, &lookup));
+            (self.replica.call_for(unanswered, may_charge), self.spent(checks, &lookups));
         Reply::later(async move {
             let checked = spent.prefetch.replica.check(&call, &asked).await?;
             let is_admitted = |checked: &Checked| checked.decision.is_allowed();
@@ -72,12 +72,12 @@ impl Prefetch {
                     None => (checked.decision, checked.receipt),
                 })
             };
-            Ok(lookup.into_iter().map(answer).collect())
+            Ok(lookups.into_iter().map(answer).collect())
         })
     }
 
-    fn spent(self: &Arc<Self>, checks: &[Check<'_>], lookup: &[Lookup]) -> Spent {
-        let entries = checks.iter().zip(lookup).filter_map(|(check, lookup)| {
+    fn spent(self: &Arc<Self>, checks: &[Check<'_>], lookups: &[Lookup]) -> Spent {
+        let entries = checks.iter().zip(lookups).filter_map(|(check, lookup)| {
             let (_, receipt) = lookup.answer().filter(|(decision, _)| decision.is_allowed())?;
             Some((self.replica.key(check.log), check.log.in_process(), receipt, check.cost))
         });

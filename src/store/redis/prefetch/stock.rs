@@ -12,7 +12,8 @@ pub(super) struct Stock {
     pub(super) last_asked: Nanos,
     pub(super) cached: Option<Box<CachedAnswer>>,
     pub(super) fetch: Fetch,
-    /// Incremented by each refund, reset or ban, so that a refusal from before it is not cached.
+    /// Incremented by each reset, ban and refund to Redis, so that a refusal from before it is not
+    /// cached.
     pub(super) version: u32,
 }
 
@@ -50,7 +51,8 @@ impl CachedAnswer {
             return None;
         }
         if self.decision.is_allowed() {
-            // There is less room than units if Redis has lost a log that this replica still counts.
+            // `remaining` can be below `left`, if Redis has lost a log that this replica still
+            // counts.
             (self.left, self.decision.remaining) =
                 (self.left.checked_sub(cost)?, self.decision.remaining.checked_sub(cost)?);
         } else if cost != self.check.cost {

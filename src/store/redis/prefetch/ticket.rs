@@ -12,7 +12,7 @@ use crate::store::id::LocalId;
 use crate::store::redis::replica::Checked;
 use crate::{Decision, Quota};
 
-/// Units are given up this fraction of their time early, since two clocks never run quite alike.
+/// Units expire 1/1000 of their lifetime early, to allow for clock drift.
 const DRIFT: Nanos = 1_000;
 
 pub(super) struct Ticket {

@@ -42,7 +42,7 @@ async fn keep_up(prefetch: Weak<Prefetch>, stocks: Arc<Stocks>, settings: Arc<Se
     }
 }
 
-/// A replica that shuts down keeps nobody's room.
+/// Returns the unspent units on shutdown.
 impl Drop for Prefetch {
     fn drop(&mut self) {
         self.return_due(Nanos::MAX);

@@ -79,7 +79,7 @@ impl Replica {
         let (replica, began) = (self.clone(), self.settings.now());
         self.start_fallback().ban(id, length);
         self.submit_correction(Call::new(key, Request::ban(length, began))).and_then(move |()| {
-            // An answer that was on its way meanwhile has shown the key as not banned.
+            // Ban again locally, since an older reply may have lifted the ban meanwhile.
             let waited = Duration::from_nanos(replica.settings.now().saturating_sub(began));
             replica.start_fallback().ban(id, length.saturating_sub(waited));
             Ok(())

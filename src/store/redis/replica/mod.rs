@@ -150,20 +150,20 @@ impl Replica {
         call: &Arc<Call>,
         checks: &[LocalCheck],
     ) -> Result<Few<Checked>, Error> {
-        let (verdicts, answers) = match self.call(call).await {
+        let (decisions, answers) = match self.call(call).await {
             Ok(answers) if answers.is_empty() => return Ok(Few::default()),
             Ok(answers) => (self.reconcile(call, checks, &answers).await, answers),
             Err(error) => (self.decide_alone(checks, call.may_charge, error)?, Answers::default()),
         };
-        let is_admitted = verdicts.iter().all(|verdict| verdict.decision.is_allowed());
+        let is_admitted = decisions.iter().all(|stamped| stamped.decision.is_allowed());
         if !is_admitted {
             // If Redis admitted what this replica refuses, refund that charge.
             call.undo(&answers).into_iter().for_each(|refund| self.submit_detached(refund));
         }
-        let answer = |(at, (check, verdict)): (usize, (&LocalCheck, &StampedDecision))| {
+        let answer = |(at, (check, stamped)): (usize, (&LocalCheck, &StampedDecision))| {
             let (key, entry) = (&call.requests[at].0, answers.get(at).map(Answer::stamp));
             // A ban that this replica has started is one that Redis does not know of.
-            if let Some(length) = check.quota.ban_length().filter(|_| verdict.decision.starts_ban())
+            if let Some(length) = check.quota.ban_length().filter(|_| stamped.decision.starts_ban())
             {
                 self.submit_detached(Call::new(
                     key.clone(),
@@ -179,14 +179,14 @@ impl Replica {
             {
                 (time, generation) = (client.leases.take(key.clone(), check.cost, entry), LEASED);
             }
-            let local = verdict.stamp;
+            let local = stamped.stamp;
             let decision =
-                verdict.decision.starting_ban(answers.get(at).is_some_and(|it| it.starts_ban));
+                stamped.decision.starting_ban(answers.get(at).is_some_and(|it| it.starts_ban));
             let ahead = answers.get(at).filter(|_| is_admitted).map_or(0, |it| it.ahead);
             let receipt = Receipt([time, generation, local.time, local.generation]);
             Checked { decision, receipt, ahead }
         };
-        Ok(checks.iter().zip(verdicts.iter()).enumerate().map(answer).collect())
+        Ok(checks.iter().zip(decisions.iter()).enumerate().map(answer).collect())
     }
 
     async fn reconcile(
@@ -203,9 +203,9 @@ impl Replica {
             return checks.iter().zip(answers).map(from_redis).collect();
         };
         if let ([check], [answer], true) = (checks, answers, call.may_charge)
-            && let Some(verdict) = fallback.reconcile_known(check, &answer.for_fallback())
+            && let Some(stamped) = fallback.reconcile_known(check, &answer.for_fallback())
         {
-            return Few::One(verdict);
+            return Few::One(stamped);
         }
         for (((key, _), check), answer) in call.requests.iter().zip(checks).zip(answers) {
             if fallback.detects_lost_log(check.id, answer.version()) {
@@ -232,7 +232,7 @@ impl Replica {
             };
             checks.iter().map(decide).collect()
         };
-        let mut verdicts = match (self.settings.on_failure, cause.kind()) {
+        let mut decisions = match (self.settings.on_failure, cause.kind()) {
             (OnFailure::LimitLocally, ErrorKind::StoreUnavailable) => {
                 self.start_fallback().decide(checks, &[], may_charge)
             }
@@ -240,15 +240,15 @@ impl Replica {
                 by_bans_only()
             }
             (OnFailure::Refuse, ErrorKind::StoreUnavailable) => Some(by_bans_only())
-                .filter(|verdicts| verdicts.iter().any(|it| it.decision.is_banned()))
+                .filter(|decisions| decisions.iter().any(|it| it.decision.is_banned()))
                 .ok_or_else(|| cause.clone())?,
             _ => return Err(cause),
         };
         if let Some(checks) = self.local_throttle.count(1) {
             tracing::warn!(checks, "this replica is deciding by itself: {cause}");
         }
-        verdicts.iter_mut().for_each(|it| it.decision = it.decision.into_local(cause.kind()));
-        Ok(verdicts)
+        decisions.iter_mut().for_each(|it| it.decision = it.decision.into_local(cause.kind()));
+        Ok(decisions)
     }
 
     /// Treats a log that has gone early as evicted, unless the server says that it never evicts.

@@ -28,11 +28,11 @@ end
 
 -- Bans, texts and errors are rare, so they are sent apart from the numbers, as pairs of the
 -- answer's index and the value.
-local others
+local extra_replies
 local function report(place, other)
-  others = others or { '' }
-  others[#others + 1] = place
-  others[#others + 1] = other
+  extra_replies = extra_replies or { '' }
+  extra_replies[#extra_replies + 1] = place
+  extra_replies[#extra_replies + 1] = other
 end
 
 local step, details, last, calls, has_failed = FIRST_STEP, 0, 0, 0, false
@@ -95,6 +95,6 @@ while step < #args do
 end
 
 local reply = pack(('<d'):rep(numbers_len), spread(numbers, 1, numbers_len))
-if not others then return reply end
-others[1] = reply
-return others
+if not extra_replies then return reply end
+extra_replies[1] = reply
+return extra_replies

@@ -49,7 +49,7 @@ local function save(value, write)
 end
 
 -- Whether saving will also drop pages, which cannot be deferred to a group's commit.
-local function has_moved_on()
+local function save_will_trim()
   return not rest
 end
 
@@ -86,5 +86,5 @@ end
 
 -- `work` counts what this run has done beyond appending, in steps of about 2 µs.
 long = { open = open, reopen = reopen, save = save, expire = expire, count = count,
-  has_moved_on = has_moved_on, pages = with_pages, work = 0 }
+  save_will_trim = save_will_trim, pages = with_pages, work = 0 }
 

@@ -78,8 +78,8 @@ impl Request {
         Self::new(Kind::Refund, cost, vec![admission.time, admission.generation])
     }
 
-    /// If the key has no log, replicas may remember an evicted one for `retention`, or longer under
-    /// another plan.
+    /// A reset leaves a marker. If the key has no log, the marker must outlive what replicas
+    /// remember of an evicted one: `retention`, or longer under another plan.
     pub(crate) fn reset(retention: Nanos) -> Self {
         let ttl_millis = retention.div_ceil(1_000_000).max(MIN_RESET_TTL_MILLIS);
         Self::new(Kind::Reset, if retention > 0 { ttl_millis } else { 0 }, Vec::new())

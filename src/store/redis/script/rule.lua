@@ -7,7 +7,7 @@ local group
 -- While a check may record more than its cost: given the room left, returns how much. See more.lua.
 local take_more
 
-local function hold(...)
+local function defer(...)
   group[#group + 1] = { ... }
 end
 
@@ -117,7 +117,7 @@ local function apply(key, value, paged_until, kind, cost, details, last)
     fits = fits and banned_until <= now
     if group then
       fits = fits and group.fits
-      write, group.fits = hold, fits
+      write, group.fits = defer, fits
     end
   end
 
@@ -146,7 +146,7 @@ local function apply(key, value, paged_until, kind, cost, details, last)
       first = seek(value, start, at, width, time_field, now - keep - base)
       held = (at - first) / width + entries
     end
-    if entry and has_room and not (paged_until and write == hold and long.has_moved_on()) then
+    if entry and has_room and not (paged_until and write == defer and long.save_will_trim()) then
       -- The TTL goes first: scripts don't roll back, and an entry must not outlast its key.
       if latest < ttl_holds_from then write('PEXPIRE', key, ttl(now + keep)) end
       if paged_until then
@@ -158,9 +158,9 @@ local function apply(key, value, paged_until, kind, cost, details, last)
       value = value:sub(1, start - total_bytes - 1) .. value:sub(first - total_bytes, at - 1)
         .. entry .. free_space(width, held)
       write('SET', key, value, 'PX', ttl(now + keep))
-    elseif write == hold then
+    elseif write == defer then
       -- Only one log can be open for these changes, so this one is opened again afterwards.
-      hold(RECORD, key, cost, details, last)
+      defer(RECORD, key, cost, details, last)
     else
       edit(key, value, start, stop, paged_until, now).record(cost, shares_slot, details, last)
     end

@@ -14,7 +14,8 @@ local MOST_MERGED = 2 ^ 44
 local function is_alike(earlier, later, details, last)
   for window = details + 4, last, 3 do
     local edge, slot = now - args[window + 1], args[window + 2]
-    -- The longest keeps its slots after they have left it, because a longer quota may count them.
+    -- Never merge across the longest window's slots, even expired ones: a longer quota may count
+    -- them.
     local has_left = window + 2 < last and later <= edge - (slot > 0 and edge % slot or 0)
     if not has_left and earlier + (slot > 0 and -earlier % slot or 0) < later then return false end
   end

@@ -1,4 +1,4 @@
-//! Stands in for `meters.rs` when the `metrics` feature is off.
+//! Stands in for `with_metrics.rs` when the `metrics` feature is off.
 
 use super::Correction;
 use crate::{Decision, ErrorKind};

@@ -130,7 +130,8 @@ fn main() {
     }
 }
 
-/// Three replicas ask for all they can get. What is used follows from how long ten times the limit takes.
+/// Three replicas ask for all they can get. Utilisation is measured from the time that they take to
+/// admit ten limits' worth.
 fn full_demand(runtime: &Runtime) {
     let (redis, quota) = (Redis::start(), "200000/s @ 10ms");
     let replicas = [(); 3].map(|()| limiter(&redis, quota, PREFETCH));

@@ -50,7 +50,7 @@
 //! | `redis` | `RedisStore`, for Redis 7.0 or later and Valkey |
 //! | `redis-tls` | `rediss://` URLs, through rustls |
 //! | `serde` (default) | `Rules` for limits from a file, and `Serialize` and `Deserialize` for [`Quota`] |
-//! | `metrics` | metrics for a dashboard, through the `metrics` crate |
+//! | `metrics` | metrics for a dashboard, through version 0.25 of the `metrics` crate |
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod decision;
@@ -70,9 +70,9 @@ mod usage;
 
 pub use decision::Decision;
 pub use error::{Error, ErrorKind};
-pub use keys::Key;
 #[doc(no_inline)]
-pub use layer::key::IpNet;
+pub use ipnet::IpNet;
+pub use keys::Key;
 pub use layer::key::{self, KeyExtractor};
 pub use layer::{
     Decisions, Headers, Limit, Meter, ResponseBody, ResponseFuture, SlidingWindow,

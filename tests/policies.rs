@@ -6,6 +6,7 @@ use std::convert::Infallible;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
+use futures_util::future::join_all;
 use http::{Response, StatusCode};
 use support::{
     Logs, SlowStore, TestRequest, header, panic_message, quota, request, secs, send, statuses,
@@ -285,4 +286,18 @@ async fn a_ban_works_in_routes_and_plans_and_says_that_it_is_one() {
         tokio::time::sleep(secs(3_000)).await;
         assert_eq!(statuses(&layer, &["/"]).await, [200]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_the_manuals_login_recipe_parallel_successes_start_no_ban() {
+    let failures = layer("5/15m, ban 1h").refund_if(|response| response.status.is_success());
+    let handler = service_fn(async |request: TestRequest| {
+        tokio::time::sleep(support::millis(50)).await;
+        support::answer(request).await
+    });
+    let service = layer("1 in flight").max_wait(secs(5)).layer(failures.layer(handler));
+    let log_in = async |path| service.clone().oneshot(request(path)).await.unwrap().status();
+    assert_eq!(join_all(["/"; 20].map(log_in)).await, [200; 20]);
+    let guesses = join_all(["/status/401"; 7].map(log_in)).await;
+    assert_eq!(guesses, [401, 401, 401, 401, 401, 429, 429]);
 }

@@ -321,3 +321,22 @@ async fn held_requests_keep_their_places_through_a_reload() {
         assert_eq!(request.await.unwrap(), (200, secs(second)));
     }
 }
+
+#[tokio::test]
+async fn a_plans_limiter_sees_the_limits_history_and_follows_reloads() {
+    let rules = |pro| {
+        let limit =
+            format!(r#"name = "api", key = "global", quota = "5/hour", plans.pro = "{pro}""#);
+        toml::from_str(&format!("limit = [{{ {limit} }}]")).unwrap()
+    };
+    let layer = SlidingWindowLayer::from_rules(&rules("90/hour"), MemoryStore::new()).unwrap();
+    statuses(&layer, &["/"]).await;
+    let remaining = async |plan| {
+        let limiter = layer.limiter_for(" api", &Plan::new(plan)).unwrap();
+        limiter.usage(key::Global).await.unwrap().remaining()
+    };
+    assert_eq!((remaining("Pro").await, remaining("unlisted").await), (89, 4));
+    layer.reload(&rules("50/hour")).unwrap();
+    assert_eq!(remaining("pro").await, 49);
+    assert!(layer.limiter_for("other", &Plan::new("pro")).is_none());
+}

@@ -312,7 +312,7 @@ impl SlidingWindowLayer {
     /// called.
     ///
     /// ```
-    /// use http::header::{CONTENT_TYPE, HeaderValue};
+    /// use axum::http::header::{CONTENT_TYPE, HeaderValue};
     /// use tower_sliding_window::{Quota, SlidingWindowLayer, key};
     ///
     /// let layer = SlidingWindowLayer::new(Quota::per_minute(100), key::ClientIp::new())

@@ -3,6 +3,7 @@
 //! A reload builds a whole new policy beside the old one, and swaps a pointer. A request keeps the
 //! policy that it started with.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use arc_swap::ArcSwap;
@@ -13,7 +14,7 @@ use super::member::Member;
 use super::policy::Policy;
 use super::rules::Registered;
 use crate::sync::lock;
-use crate::{Error, Limiter, Rules, SlidingWindowLayer, Store, key, telemetry};
+use crate::{Error, Limiter, Plan, Quota, Rules, SlidingWindowLayer, Store, key, telemetry};
 
 /// The rules of a layer and of all its clones.
 struct SharedRules {
@@ -27,6 +28,7 @@ struct SharedRules {
 struct LoadedRules {
     members: Vec<Member>,
     limiters: HashMap<String, Limiter>,
+    plans: HashMap<String, BTreeMap<Plan, Quota>>,
     registered: Registered,
 }
 
@@ -103,10 +105,34 @@ impl SlidingWindowLayer {
     }
 
     /// The limiter of the rules' limit with this name, for [`usage`](Limiter::usage),
-    /// [`reset`](Limiter::reset) and [`ban`](Limiter::ban). It keeps the quota that it has now.
+    /// [`reset`](Limiter::reset) and [`ban`](Limiter::ban). It keeps the limit's present `quota`.
+    /// For one of its `plans`, use [`Self::limiter_for`].
     pub fn limiter(&self, name: &str) -> Option<Limiter> {
         shared_rules(self.definitions())
             .find_map(|it| it.loaded.load().limiters.get(name.trim()).cloned())
+    }
+
+    /// [`Self::limiter`] under the quota that a request with `plan` gets, as for a usage endpoint.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// use tower_sliding_window::{MemoryStore, Plan, SlidingWindowLayer};
+    ///
+    /// let text = r#"limit = [{ name = "api", key = "query:key", quota = "5/s", plans.pro = "90/s" }]"#;
+    /// let layer = SlidingWindowLayer::from_rules(&toml::from_str(text)?, MemoryStore::new())?;
+    ///
+    /// let pro = layer.limiter_for("api", &Plan::new("pro")).unwrap();
+    /// assert_eq!(pro.usage("key-1").await?.remaining(), 90);
+    /// # Ok(()) }
+    /// ```
+    pub fn limiter_for(&self, name: &str, plan: &Plan) -> Option<Limiter> {
+        shared_rules(self.definitions()).find_map(|shared| {
+            let loaded = shared.loaded.load();
+            let limiter = loaded.limiters.get(name.trim())?;
+            let quota = loaded.plans.get(limiter.name()).and_then(|plans| plans.get(plan));
+            Some(quota.map_or_else(|| limiter.clone(), |quota| limiter.with_quota(*quota)))
+        })
     }
 }
 
@@ -136,6 +162,7 @@ impl SharedRules {
         let limiters = members.iter().map(|it| (it.limiter.name().to_owned(), it.limiter.clone()));
         self.loaded.store(Arc::new(LoadedRules {
             limiters: limiters.collect(),
+            plans: rules.plans().collect(),
             members,
             registered,
         }));

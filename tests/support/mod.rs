@@ -331,7 +331,7 @@ impl Admissions {
     }
 }
 
-/// A limiter on a memory store, whose receipts begin with the time of the admission.
+/// A limiter that records the time of each admission, which starts a memory store's receipt.
 pub fn recording(quota: Quota, store: MemoryStore) -> (Limiter, Admissions) {
     struct Recording(MemoryStore, Admissions);
 

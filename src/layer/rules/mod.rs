@@ -121,6 +121,9 @@ impl Rules {
     /// Gives the limit named `limit` an [`estimate_fn`](crate::SlidingWindowLayer::estimate_fn), as
     /// for the tokens of an LLM. The layer keeps this for every reload.
     ///
+    /// That limit can then have no `cost`. If the rules have no such limit, each load logs a warning.
+    /// It is no error, so that an operator can take the limit out.
+    ///
     /// ```
     /// use tower_sliding_window::{MemoryStore, Rules, SlidingWindowLayer};
     ///
@@ -137,6 +140,12 @@ impl Rules {
     ) -> Self {
         self.registered.estimates.insert(limit.trim().into(), Arc::new(estimate));
         self
+    }
+
+    /// The name and the plans of each limit that has some.
+    pub(super) fn plans(&self) -> impl Iterator<Item = (String, BTreeMap<Plan, Quota>)> {
+        let with_plans = self.file.limits.iter().filter(|limit| !limit.plans.is_empty());
+        with_plans.map(|limit| (limit.name.clone(), limit.plans.clone()))
     }
 
     /// Builds a member for each limit. Also returns the keys and estimates that they use: those

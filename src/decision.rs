@@ -288,3 +288,58 @@ impl fmt::Debug for Decision {
             .finish()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3_600);
+
+    fn decide(quota: &str, used: u64, cost: u64) -> Decision {
+        Decision::from_tallies(&quota.parse().unwrap(), cost, [Tally { used, wait_nanos: 7 }; 2])
+    }
+
+    #[test]
+    fn a_ban_gives_no_wait_to_a_cost_that_never_fits_and_can_be_added_twice() {
+        assert_eq!(decide("5/s", 0, 6).with_ban(HOUR).reset_after(), Duration::ZERO);
+        assert!(decide("5/s", 0, 1).with_ban(HOUR).with_ban(HOUR).is_banned());
+    }
+
+    #[test]
+    fn a_forecast_refuses_by_the_window_whose_room_others_will_take() {
+        let quota = "5/s, 9/hour".parse().unwrap();
+        let decision = decide("5/s, 9/hour", 0, 1).behind_others(&quota, 1, 40);
+        assert_eq!((decision.violates(0), decision.violates(1)), (false, true));
+        assert_eq!((decision.limit(), decision.window(), decision.wait), (9, HOUR, 40));
+
+        let (slots, free) = (Quota::in_flight(2), decide("2 in flight", 0, 1));
+        for (decision, wait) in [(free, IN_FLIGHT_WAIT), (free.with_ban(HOUR), 40)] {
+            let decision = decision.behind_others(&slots, 0, 40);
+            assert_eq!((decision.window, decision.wait), (0, wait));
+        }
+    }
+
+    #[test]
+    fn equality_sees_a_ban_but_not_who_started_it() {
+        let full = decide("5/s", 5, 1);
+        let banned = full.with_ban(Duration::from_nanos(1));
+        assert_ne!(full, banned);
+        assert_eq!(banned, banned.starting_ban(true));
+        assert_eq!(full, Decision { flags: full.flags | MAY_END_EARLY, ..full });
+    }
+
+    #[cfg(feature = "redis")]
+    #[test]
+    fn only_a_refusal_for_room_may_end_early_and_a_cached_one_starts_no_ban() {
+        let (full, banned) = (decide("5/s", 5, 1), decide("5/s", 5, 1).with_ban(HOUR));
+        let may_end_early = |it: Decision| it.marked_may_end_early().may_end_early();
+        let cases = [full, full.marked_may_end_early(), banned, decide("5/s", 0, 1)];
+        assert_eq!(cases.map(may_end_early), [true, true, false, false]);
+
+        for decision in [banned, banned.starting_ban(true).starting_ban(true)] {
+            assert_eq!(decision.without_starting_ban().flags, banned.flags);
+        }
+        assert!(banned.starting_ban(true).starting_ban(true).starts_ban());
+        assert!(full.into_local(ErrorKind::StoreBusy).is_local());
+    }
+}

@@ -366,3 +366,24 @@ fn groups_of_known_keys_that_keep_growing_keep_to_the_cap() {
     }
     assert!(limiters.iter().all(|limiter| (0..100).all(|key| used(limiter, key) >= 800)));
 }
+
+#[test]
+fn a_store_full_of_slots_in_flight_is_an_error_until_one_is_freed() {
+    let streams = Capped::new(16 << 10).limiter("streams", "1 in flight");
+    let take_slot = |key| streams.charge(key, 1).now_or_never().unwrap();
+    let held: Vec<_> = (0..1_000).map_while(|key| take_slot(key).ok()).collect();
+    assert_eq!(take_slot(1_000).unwrap_err().kind(), ErrorKind::StoreFull);
+    drop(held);
+    assert!(take_slot(1_000).unwrap().decision().is_allowed());
+}
+
+#[test]
+fn a_growing_log_takes_the_room_of_expired_keys_and_evicts_nobody() {
+    let (capped, logs) = (Capped::new(16 << 10), Logs::capture(tracing::Level::WARN));
+    let (brief, lasting) = (capped.limiter("brief", "9/s"), capped.limiter("lasting", "1200/hour"));
+    assert_eq!((admitted(&lasting, "light", 1), admitted(&lasting, "heavy", 1)), (1, 1));
+    capped.flood(&brief, 0..130, 1);
+    capped.clock.advance(secs(2));
+    assert_eq!(admitted(&lasting, "heavy", 1_300), 1_199);
+    assert_eq!((capped.store.keys_held(), logs.text().as_str()), (2, ""));
+}

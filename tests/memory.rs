@@ -298,3 +298,24 @@ fn history_for_a_longer_window_is_let_go_once_that_window_is_out_of_use() {
         assert_eq!([60, 61, all_let_go - 1, all_let_go, 80].map(|at| held[at]), [60, 10, 10, 1, 1]);
     }
 }
+
+#[tokio::test]
+async fn after_the_clock_steps_back_waits_and_bans_are_by_the_clock() {
+    let clock = Clock::default();
+    let limiter =
+        Limiter::with_store("api", quota("1/60s"), MemoryStore::new().clock(clock.reader()));
+    let slots = || Limiter::charge_all([limiter.ask("key").quota(quota("1 in flight"))]);
+    clock.set(secs(100));
+    limiter.check("key").await.unwrap();
+    let _held = slots().await.unwrap();
+    clock.set(secs(90));
+    assert_eq!(slots().await.unwrap().decision().retry_after(), Some(secs(1)));
+    assert_eq!(limiter.usage("key").await.unwrap().windows()[0].reset_after(), secs(70));
+
+    limiter.ban("key", secs(5)).await.unwrap();
+    assert_eq!(limiter.usage("key").await.unwrap().banned_for(), Some(secs(15)));
+    for second in [105, 90, 110, 90] {
+        clock.set(secs(second));
+        assert_eq!(limiter.usage("key").await.unwrap().banned_for(), None);
+    }
+}

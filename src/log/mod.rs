@@ -13,6 +13,8 @@ mod record;
 mod retention;
 mod ring;
 mod search;
+#[cfg(test)]
+mod tests;
 
 use self::inherited::Inherited;
 pub(crate) use self::inherited::{EvictedBound, Summary, Weight};

@@ -66,6 +66,13 @@ mod tests {
     use super::*;
 
     #[test]
+    fn keys_of_one_shard_and_bucket_are_told_apart_by_32_more_bits() {
+        let mut table = Bans::new(0);
+        table.add(0, GRAIN, 0);
+        assert!((8..40).all(|bit| table.end(1 << bit) == 0));
+    }
+
+    #[test]
     fn no_ban_ends_early_and_strangers_share_one_only_when_it_is_nearly_full() {
         for (bans, most_strangers) in [(4_000, 20), (40_000, 1_000)] {
             let (mut rng, mut table) = (fastrand::Rng::with_seed(1), Bans::new(64 << 10));

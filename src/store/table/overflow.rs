@@ -121,3 +121,17 @@ impl Overflow {
         self.periods.iter().map(|(_, period)| period.expiry()).chain(bans_expiry).min()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_limiters_bans_take_half_of_what_is_left_of_two_thirds() {
+        let mut overflow = Overflow::default();
+        for (limiter, kilobytes) in [(1, 100), (2, 150)] {
+            overflow.add_ban(([limiter; 2], 7), 9, 0, 300_000);
+            assert_eq!((overflow.heap_bytes() + 500) / 1_000, kilobytes);
+        }
+    }
+}

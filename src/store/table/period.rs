@@ -105,3 +105,57 @@ impl Period {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BYTES: usize = 64 << 10;
+
+    fn evict(period: &mut Period, units: u64, now: Nanos) {
+        period.add(7, Summary { units, latest: now, retention: 100_000 }, now);
+    }
+
+    /// A period that opened at 1,000,000, and tracks windows of these lengths and slots.
+    fn tracking(windows: &[(Nanos, Nanos)]) -> Period {
+        let mut period = Period::new(1_000_000, BYTES);
+        evict(&mut period, 1, 1_000_000);
+        for &(length, slot) in windows {
+            period.track_window(&Window { limit: 1, length, slot }, 1_000_000);
+        }
+        period
+    }
+
+    #[test]
+    fn units_are_dated_before_each_short_window_that_does_not_hold_them() {
+        let mut period = tracking(&[(90, 10), (1_000, 0)]);
+        for (units, now) in [(20, 1_005_000), (300, 1_005_450)] {
+            evict(&mut period, units, now);
+        }
+        let mut parts = Vec::new();
+        period.push_summaries(7, 1_005_500, &mut parts);
+        let parts: Vec<_> = parts.iter().map(|part| (part.units, part.latest)).collect();
+        assert_eq!(parts, [(300, 1_005_450), (20, 1_005_400), (1, 1_004_500)]);
+    }
+
+    #[test]
+    fn up_to_three_short_windows_share_the_memory_and_shrink_with_it() {
+        let mut period = tracking(&[(50_000, 0), (1, 0), (2, 0), (3, 0), (4, 0)]);
+        assert!(period.short_windows.iter().map(|it| it.span).eq([1, 2, 3]));
+        let fixed = 3 * size_of::<ShortWindow>();
+        for (bytes, windows) in [(BYTES, 3), (8_000, 3), (4 * fixed, 3), (4 * fixed - 1, 0)] {
+            period.shrink_to(bytes);
+            assert_eq!(period.short_windows.len(), windows);
+            let least = if windows > 0 { bytes - 32 } else { 1 };
+            assert!((least..=bytes).contains(&period.heap_bytes()), "{bytes}");
+        }
+    }
+
+    #[test]
+    fn it_takes_evictions_for_one_retention_and_counts_until_the_last_expires() {
+        let (period, mut parts) = (tracking(&[]), Vec::new());
+        assert_eq!([period.is_open(1_099_999), period.is_open(1_100_000)], [true, false]);
+        period.push_summaries(7, 1_100_000, &mut parts);
+        assert!(parts.is_empty());
+    }
+}

@@ -58,3 +58,31 @@ fn most_flooded(candidates: &[Candidate]) -> Option<LimiterTag> {
     }
     scores.into_iter().max_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(limiter, _)| limiter)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The units of the victims, among keys given as their limiter, units and entries.
+    fn victims(keys: impl Iterator<Item = (u8, u64, usize)>) -> Vec<u64> {
+        let candidate = |(at, (limiter, units, entries))| Candidate {
+            at,
+            tag: EvictionTag { limiter: [limiter; 2], limit_log2: 20 },
+            weight: Weight { entries, units, latest: 0 },
+        };
+        choose(keys.enumerate().map(candidate).collect()).iter().map(|it| it.weight.units).collect()
+    }
+
+    #[test]
+    fn a_quarter_goes_unless_that_would_take_heavy_keys() {
+        assert_eq!(victims((0..8).map(|_| (0, 1, 1))), [1, 1]);
+        assert_eq!(victims((0..64).map(|key| (0, if key < 3 { 1 } else { 9 }, 1))).len(), 16);
+        assert_eq!(victims((0..68).map(|key| (0, if key < 2 { 1 } else { 9 }, 1))).len(), 17);
+        assert_eq!(victims((0..64).map(|key| (0, if key < 4 { 1 } else { 9 }, 1))), [1; 4]);
+    }
+
+    #[test]
+    fn the_limiter_with_short_logs_goes_before_one_with_long_ones() {
+        assert_eq!(victims([(0, 5, 1), (1, 9, 9)].into_iter()), [5]);
+    }
+}

@@ -2,16 +2,20 @@
 
 #[cfg(feature = "metrics")]
 mod label;
-#[cfg_attr(feature = "metrics", path = "with_metrics.rs")]
-#[cfg_attr(not(feature = "metrics"), path = "without_metrics.rs")]
-mod series;
+#[cfg(feature = "metrics")]
+mod with_metrics;
+#[cfg(not(feature = "metrics"))]
+mod without_metrics;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-pub(crate) use series::*;
+#[cfg(feature = "metrics")]
+pub(crate) use self::with_metrics::*;
+#[cfg(not(feature = "metrics"))]
+pub(crate) use self::without_metrics::*;
 
 /// Lets one log line through every ten seconds, so that a flood of requests does not flood the log.
 #[derive(Debug)]

@@ -341,5 +341,9 @@ mod tests {
         }
         assert!(banned.starting_ban(true).starting_ban(true).starts_ban());
         assert!(full.into_local(ErrorKind::StoreBusy).is_local());
+        #[cfg(feature = "metrics")]
+        for cause in [ErrorKind::StoreBusy, ErrorKind::StoreUnavailable] {
+            assert_eq!(full.into_local(cause).local_cause(), Some(cause));
+        }
     }
 }

@@ -229,3 +229,25 @@ impl Drop for Place {
         line.wake_next();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_waiter_who_leaves_no_longer_counts_and_an_empty_line_goes() {
+        let (lines, key) = (Arc::<Lines>::default(), Key::from(7));
+        let join = |cost| lines.join(key, cost, 0, Room { units: 6, only_for_cost: None });
+        let (first, second) = (join(2), join(5));
+        drop(first);
+        assert_eq!(
+            [1, 2].map(|cost| lines.ahead_of(key, cost).map(|it| it.units)),
+            [None, Some(5)]
+        );
+        second.leave(0);
+        assert!(lines.by_key().is_empty());
+
+        let _only = join(6);
+        assert!(lines.ahead_of(key, 1).is_some());
+    }
+}

@@ -21,7 +21,7 @@ use tower_http::timeout::TimeoutLayer;
 use tower_http::trace::{HttpMakeClassifier, TraceLayer};
 use tower_sliding_window::store::{Extended, LogId, Receipt, Reply};
 use tower_sliding_window::{
-    Decision, Key, Limiter, MemoryStore, Quota, SlidingWindowLayer, Store, Usage,
+    Decision, Key, Limiter, MemoryStore, Quota, SlidingWindowLayer, Store, Usage, key,
 };
 use tracing::Level;
 use tracing::subscriber::DefaultGuard;
@@ -222,6 +222,10 @@ impl Store for SlowStore {
 
 pub fn named(name: &str, text: &str, store: &(impl Store + Clone)) -> Limiter {
     Limiter::with_store(name, quota(text), store.clone())
+}
+
+pub fn holding(limiter: &Limiter, max_wait: Duration) -> SlidingWindowLayer {
+    SlidingWindowLayer::new(limiter.clone(), key::Global).max_wait(max_wait)
 }
 
 pub async fn used(limiter: &Limiter, key: impl Into<Key>) -> u64 {

@@ -56,3 +56,16 @@ impl ShortWindow {
         self.current.add(hash, units);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn units_count_for_one_span_at_least_and_two_at_most() {
+        let mut window = ShortWindow::new(100, 5_000, 1_024);
+        window.add(7, 3, 5_090, 5_090);
+        let counts = [5_099, 5_199, 5_200].map(|now| window.count(7, now));
+        assert_eq!(counts, [None, Some(3), Some(0)]);
+    }
+}

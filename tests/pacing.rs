@@ -150,9 +150,10 @@ async fn only_identical_requests_in_a_line_for_slots_count_against_a_window() {
 async fn a_newcomer_does_not_overtake_identical_requests_in_a_line_for_slots() {
     let layer = holding(&Limiter::new(quota("2/5s")), secs(60)).and(one_slot().max_wait(secs(60)));
     let start = Instant::now();
+    // The latest are polled first, so they would win a race.
     let calls =
-        join_all([0, 1, 2, 3, 510, 520].map(|after| timed_call(&layer, start, after))).await;
-    assert_eq!(calls, [100, 200, 5_100, 5_200, 10_100, 10_200].map(|end| (200, end)));
+        join_all([520, 510, 3, 2, 1, 0].map(|after| timed_call(&layer, start, after))).await;
+    assert_eq!(calls, [10_200, 10_100, 5_200, 5_100, 200, 100].map(|end| (200, end)));
 
     // With no identical request ahead, one that its window refuses leaves the slot's line to others.
     let (slot, window) = (one_slot().max_wait(secs(60)), Limiter::new(quota("1/30s")));

@@ -12,10 +12,8 @@ use hyper_util::rt::TokioExecutor;
 use support::*;
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, ServiceBuilder, ServiceExt, service_fn};
-use tower_sliding_window::store::{LogId, Receipt, Reply};
-use tower_sliding_window::{
-    Decision, Error, ErrorKind, Limiter, MemoryStore, Quota, SlidingWindowLayer, Store, Usage, key,
-};
+use tower_sliding_window::store::Reply;
+use tower_sliding_window::{Error, ErrorKind, Limiter, MemoryStore, SlidingWindowLayer, key};
 
 #[tokio::test(start_paused = true)]
 async fn waiters_are_served_in_order_without_a_stampede() {
@@ -280,32 +278,18 @@ async fn over_a_hyper_client_it_paces_outgoing_calls() {
     assert_eq!(most_in_any_window(admissions.take(), millis(100)), 5);
 }
 
-/// Fails its third check with this kind of error.
-struct FailsOnce(MemoryStore, ErrorKind, AtomicU64);
-
-impl Store for FailsOnce {
-    fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
-        match self.2.fetch_add(1, Relaxed) {
-            2 => Reply::Ready(Err(Error::new(self.1, "not now"))),
-            _ => self.0.check(log, quota, cost),
-        }
-    }
-    fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
-        self.0.refund(log, receipt, cost)
-    }
-    fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
-        self.0.usage(log, quota)
-    }
-    fn reset(&self, log: LogId<'_>) -> Reply<()> {
-        self.0.reset(log)
-    }
+/// A limiter of `1/s` whose store fails its third check with this kind of error.
+fn failing(kind: ErrorKind) -> Limiter {
+    let checks = AtomicU64::new(0);
+    let fail = move |check: &dyn Fn() -> Checked| match checks.fetch_add(1, Relaxed) {
+        2 => Reply::Ready(Err(Error::new(kind, "not now"))),
+        _ => check(),
+    };
+    Limiter::with_store("api", quota("1/s"), Intercepted(MemoryStore::new(), fail))
 }
 
 #[tokio::test(start_paused = true)]
 async fn only_acquire_outwaits_a_busy_store_and_no_other_failure() {
-    let failing = |kind| {
-        Limiter::with_store("api", quota("1/s"), FailsOnce(MemoryStore::new(), kind, 0.into()))
-    };
     for (kind, is_outwaited) in [(ErrorKind::StoreBusy, true), (ErrorKind::StoreUnavailable, false)]
     {
         let limiter = failing(kind);

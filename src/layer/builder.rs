@@ -224,8 +224,9 @@ impl SlidingWindowLayer {
     /// it can come later than foreseen, and the request is refused once it is clear that it is too
     /// late. Only a refusal starts a [ban](Quota::ban).
     ///
-    /// A client that leaves while it is held is not charged. A request that waits for a slot in flight is held until
-    /// one is free or the time is up. A limiter holds up to 65,536 requests, and 16,384 for one key.
+    /// A client that leaves while it is held is not charged. A request that waits for a slot in
+    /// flight is held until one is free or the time is up. A limiter holds up to 65,536 requests,
+    /// and 16,384 for one key.
     ///
     /// Over a client, this [paces outgoing calls](crate::guide::outgoing).
     ///

@@ -20,8 +20,8 @@ const FOREVER: Duration = Duration::MAX;
 const POLL: Duration = Duration::from_millis(100);
 
 impl Limiter {
-    /// Waits until `cost` units are admitted, for [pacing calls](crate::guide::outgoing) to someone else's
-    /// API.
+    /// Waits until `cost` units are admitted. That [paces calls](crate::guide::outgoing) to an
+    /// upstream.
     ///
     /// Waiters on one key are served in the order they came, and as many as fit share a round trip
     /// to the store. Dropping the future charges nothing. It needs a Tokio runtime with timers.

@@ -337,32 +337,39 @@ impl Admissions {
 
 /// A limiter that records the time of each admission, which starts a memory store's receipt.
 pub fn recording(quota: Quota, store: MemoryStore) -> (Limiter, Admissions) {
-    struct Recording(MemoryStore, Admissions);
-
-    impl Store for Recording {
-        fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Reply<(Decision, Receipt)> {
-            let reply = self.0.check(log, quota, cost);
-            if let Reply::Ready(Ok((decision, Receipt([nanos, ..])))) = &reply
-                && decision.is_allowed()
-            {
-                self.1.0.lock().unwrap().push(Duration::from_nanos(*nanos));
-            }
-            reply
+    let admissions = Admissions::default();
+    let times = admissions.clone();
+    let store = Intercepted(store, move |check: &dyn Fn() -> Checked| {
+        let reply = check();
+        if let Reply::Ready(Ok((decision, Receipt([nanos, ..])))) = &reply
+            && decision.is_allowed()
+        {
+            times.0.lock().unwrap().push(Duration::from_nanos(*nanos));
         }
+        reply
+    });
+    (Limiter::with_store("recorded", quota, store), admissions)
+}
 
-        fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
-            self.0.refund(log, receipt, cost)
-        }
+pub type Checked = Reply<(Decision, Receipt)>;
 
-        fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
-            self.0.usage(log, quota)
-        }
+/// A memory store that hands each check to a closure, which may run it or answer in its place.
+pub struct Intercepted<F>(pub MemoryStore, pub F);
 
-        fn reset(&self, log: LogId<'_>) -> Reply<()> {
-            self.0.reset(log)
-        }
+impl<F: Fn(&dyn Fn() -> Checked) -> Checked + Send + Sync + 'static> Store for Intercepted<F> {
+    fn check(&self, log: LogId<'_>, quota: &Quota, cost: u64) -> Checked {
+        (self.1)(&|| self.0.check(log, quota, cost))
     }
 
-    let admissions = Admissions::default();
-    (Limiter::with_store("recorded", quota, Recording(store, admissions.clone())), admissions)
+    fn refund(&self, log: LogId<'_>, receipt: Receipt, cost: u64) -> Reply<()> {
+        self.0.refund(log, receipt, cost)
+    }
+
+    fn usage(&self, log: LogId<'_>, quota: &Quota) -> Reply<Usage> {
+        self.0.usage(log, quota)
+    }
+
+    fn reset(&self, log: LogId<'_>) -> Reply<()> {
+        self.0.reset(log)
+    }
 }

@@ -124,7 +124,7 @@ async fn across_stores_a_cancelled_caller_leaves_nothing_charged() {
 async fn across_stores_the_wait_is_the_longest_even_when_one_limit_is_asked_first() {
     let limiters = ["1/10s", "1/60s", "9/s"].map(|text| named(text, text, &SlowStore::default()));
     let group = async || Limiter::charge_all(limiters.iter().map(|it| it.ask(0))).await.unwrap();
-    group().await;
+    let _ = group().await;
     for _ in 0..3 {
         let refused = group().await;
         let waits = refused.decisions().map(|(_, it)| it.retry_after().map(|wait| wait.as_secs()));
@@ -311,11 +311,35 @@ async fn openais_headers_name_each_limit() {
     let refused = send(&layer, request("/200")).await;
     assert_eq!(fields(&refused, "requests"), ["2", "1", "20ms"]);
     assert_eq!(fields(&refused, "tokens"), ["1000", "100", "5m58.52s"]);
-    assert_eq!(advice(&refused), ["359", "358520", ""]);
+    assert_eq!(advice(&refused), ["359", "358520", "false"]);
 
     let too_large = send(&layer, request("/1001")).await;
     assert_eq!(fields(&too_large, "tokens"), ["1000", "100", ""]);
     assert_eq!(advice(&too_large), ["", "", "false"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn openais_clients_find_an_error_member_and_retry_only_within_a_minute() {
+    let layer = global(&named("requests", "1/hour", &MemoryStore::new())).headers(Headers::OpenAi);
+    send(&layer, request("/")).await;
+    for (pause, seconds, advice) in [(0, 3_600, "false"), (3_539, 61, "false"), (1, 60, "")] {
+        sleep(secs(pause)).await;
+        let refused = send(&layer, request("/")).await;
+        let error = serde_json::json!({
+            "message": format!("Rate limit exceeded. Retry in {seconds} s."),
+            "type": "rate_limit_error",
+            "code": "rate_limit_exceeded",
+        });
+        assert_eq!(json(&refused)["error"], error);
+        assert_eq!(json(&refused)["violated-policies"][0], "requests");
+        assert_eq!(header(&refused, "x-should-retry"), advice);
+    }
+
+    let keyless = SlidingWindowLayer::new(quota("1/s"), key::Header::new("x-key"));
+    assert!(json(&send(&keyless, request("/")).await).get("error").is_none());
+    let error = &json(&send(&keyless.headers(Headers::OpenAi), request("/")).await)["error"];
+    assert_eq!(error["message"], "the `x-key` header is missing");
+    assert_eq!(error["type"], "invalid_request_error");
 }
 
 #[tokio::test]

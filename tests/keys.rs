@@ -274,6 +274,43 @@ fn a_client_that_forges_the_header_among_honest_ones_causes_no_warning() {
 }
 
 #[test]
+fn a_proxy_that_sends_another_header_is_told_which() {
+    for name in ["x-real-ip", "cf-connecting-ip"] {
+        let proxied = |client: &str| parts("10.0.0.1", name, &[client.as_bytes()]);
+        for extractor in [behind_proxy(), ClientIp::new().trust_hops(1), ClientIp::new()] {
+            let (keys, warning) = behind(extractor, proxied);
+            assert!(keys == 1 && warning.contains(&format!("`{name}`")), "{warning}");
+            assert!(warning.contains("`ClientIp::header`") && !warning.contains("203.0"));
+        }
+        assert_eq!(behind(behind_proxy().header(name), proxied), (8, String::new()));
+    }
+}
+
+#[test]
+fn a_trusted_proxy_that_never_names_a_client_is_told_apart_from_health_checks() {
+    for (every, warnings) in [(500, 0), (usize::MAX, 1)] {
+        let (logs, extractor) = (Logs::capture(tracing::Level::WARN), behind_proxy());
+        for number in 1..3_000 {
+            let lines = &[&b"203.0.113.7"[..]][..usize::from(number % every == 0)];
+            extractor.extract(&parts("10.0.0.1", XFF, lines)).unwrap();
+        }
+        assert_eq!(logs.count("puts no address in `x-forwarded-for`"), warnings);
+    }
+}
+
+#[test]
+fn a_hop_count_needs_no_peer_as_on_lambda() {
+    let proxied = parts("", XFF, &[b"192.0.2.1, 203.0.113.7"]);
+    for (hops, client) in [(1, "203.0.113.7"), (2, "192.0.2.1")] {
+        assert_eq!(ClientIp::new().trust_hops(hops).address(&proxied).unwrap().to_string(), client);
+    }
+    let unnamed = ClientIp::new().trust_hops(1).address(&parts("", XFF, &[])).unwrap_err();
+    assert!(unnamed.kind() == ErrorKind::MissingPeer && unnamed.to_string().contains(XFF));
+    let error = behind_proxy().address(&proxied).unwrap_err().to_string();
+    assert!(error.contains("your axum is 0.8") && error.contains("axum 0.7"), "{error}");
+}
+
+#[test]
 fn a_unix_socket_proxy_must_be_declared_and_must_name_the_client() {
     let proxied = parts("", XFF, &[b"192.0.2.1, 203.0.113.7"]);
     assert!(
@@ -341,6 +378,37 @@ fn a_header_value_is_its_key_however_it_is_sent() {
     let kind = |lines: &[&[u8]]| header_key("x-api-key", lines).unwrap_err().kind();
     assert_eq!([kind(&[]), kind(&[b" "])], [ErrorKind::MissingKey; 2]);
     assert_eq!([kind(&[b"k1", b"k2"]), kind(&[&[b'k'; 16_385]])], [ErrorKind::InvalidKey; 2]);
+}
+
+#[test]
+fn a_host_is_one_key_in_all_its_spellings() {
+    for name in ["Host", "x-forwarded-host"] {
+        for host in
+            ["example.com", "Example.com", "example.com:80", "example.com.", "EXAMPLE.com.:1"]
+        {
+            assert_eq!(header_key(name, &[host.as_bytes()]), Ok("example.com".into()), "{host}");
+        }
+        assert_eq!(header_key(name, &[b"[2001:DB8:0::01]:443"]), Ok("[2001:db8::1]".into()));
+        assert_eq!(header_key(name, &[b":80"]).unwrap_err().kind(), ErrorKind::MissingKey);
+    }
+    let outgoing = with_header(request("http://192.0.2.9/"), "host", "example.com").into_parts().0;
+    assert_eq!(key::Header::new("host").extract(&outgoing), Ok("example.com".into()));
+}
+
+#[tokio::test]
+async fn a_host_has_one_budget_over_both_versions_of_http() {
+    let layer = SlidingWindowLayer::new(quota("2/min"), key::Header::new("host"));
+    let address = support::serve(axum::Router::new().fallback("inner").layer(layer)).await;
+    assert_eq!(support::Client::connect(address).await.send(request("/")).await.status(), 200);
+    let mut client = support::http2_client(address).await;
+    for (request, status) in [
+        (request("http://LocalHost.:80/"), 200),
+        (request("http://localhost/"), 429),
+        (request("http://example.com/"), 200),
+        (with_header(request("http://localhost/"), "host", "made-up.example"), 400),
+    ] {
+        assert_eq!(client.send_request(request).await.unwrap().status(), status);
+    }
 }
 
 #[test]

@@ -96,6 +96,44 @@ fn a_path_parameter_has_one_key_in_all_its_spellings() {
 }
 
 #[test]
+fn each_url_in_a_path_has_a_key_of_its_own() {
+    let extractor = key::Path::new("/repos/{id}");
+    for (path, expected) in [
+        ("/repos/https%3A%2F%2Fa", Ok("https://a")),
+        ("/repos/https:%2f%2f%62/issues", Ok("https://b")),
+        ("/repos/git%2Bssh%3A%2F%2Fa%2Fb", Ok("git+ssh://a/b")),
+        ("/repos/https%3A%2F%2Fa%2F..%2F..%2Facme", Err(InvalidKey)),
+    ] {
+        assert_eq!(extract(&extractor, request(path)), expected.map(Key::from), "{path}");
+    }
+}
+
+#[cfg(feature = "axum")]
+#[tokio::test]
+async fn on_an_axum_route_an_id_with_a_slash_is_what_its_handler_gets() {
+    use axum::routing::get;
+    use tower::ServiceExt;
+
+    let limits = tower_sliding_window::SlidingWindowLayer::new(
+        support::quota("1/min"),
+        key::Path::new("/repos/{id}"),
+    );
+    let routes = axum::Router::new().route("/repos/{name}", get(""));
+    let app = routes.route("/repos/{name}/issues", get("")).fallback("files").layer(limits.clone());
+    let deep = axum::Router::new().route("/repos/{id}/{*file}", get("")).layer(limits);
+    for (app, path, status) in [
+        (&app, "/repos/group%2Fa", 200),
+        (&app, "/repos/group%2Fb", 200),
+        (&app, "/repos/%67roup%2fa/issues", 429),
+        (&deep, "/repos/group%2Fb/file", 429),
+        (&app, "/repos/group%2Fc/file", 200),
+        (&app, "/repos/group%2Fd/file", 429),
+    ] {
+        assert_eq!(app.clone().oneshot(request(path)).await.unwrap().status(), status, "{path}");
+    }
+}
+
+#[test]
 fn equal_values_are_one_key_whatever_their_types() {
     let sevens: [Key; 6] =
         [7_u8.into(), 7_u32.into(), 7_i64.into(), 7_u128.into(), 7_usize.into(), 7.into()];

@@ -183,8 +183,107 @@ async fn a_path_too_long_to_clean_is_refused_where_paths_matter() {
 }
 
 #[tokio::test]
+async fn a_path_with_too_many_readings_is_refused_before_any_is_tried() {
+    let asked = std::sync::Arc::new(std::sync::atomic::AtomicU32::new(0));
+    let counter = asked.clone();
+    let layer = SlidingWindowLayer::new(quota("999/min"), key::Global)
+        .skip_if(move |_| counter.fetch_add(1, SeqCst) == u32::MAX);
+    let tangle = "//v1/projects/1/./a%2Fb/./c%2Fd/./e%2Ff/./g%2Fh/./i";
+    let refusal = json(&send(&layer, request(&(tangle.to_owned() + &"/a".repeat(4_000)))).await);
+    assert!(refusal["detail"].as_str().unwrap().contains("too many ways"), "{refusal}");
+    assert_eq!((&refusal["status"], asked.load(SeqCst)), (&400.into(), 1));
+
+    let long = "a%20b".repeat(1_000);
+    for real in [
+        format!("/api/v4/projects/group%2Fproject/repository/files/src%2F{long}.rs/raw"),
+        format!("/resize/300x200/https%3A%2F%2Fexample.com%2F{long}.png"),
+        format!("/archive/2026/https://example.com//{long}/"),
+        format!("//repos/a%2fb/issues/https%3A%2F%2Fexample.com%2F{}", &long[..100]),
+    ] {
+        assert_eq!(statuses(&layer, &[&real]).await, [200], "{}", &real[..50]);
+    }
+}
+
+#[cfg(feature = "axum")]
+#[tokio::test]
+async fn a_page_with_a_route_of_its_own_is_not_charged_to_a_wildcard_beside_it() {
+    use axum::routing::get;
+
+    let keyed =
+        SlidingWindowLayer::for_routes("api", MemoryStore::new(), key::Header::new("x-key"));
+    let app = |layer: SlidingWindowLayer| {
+        let pages = axum::Router::new().route("/", get("home")).route("/v1/", get("docs"));
+        pages.route("/v2/{*rest}", get("api")).fallback("files").layer(layer)
+    };
+    for (layer, path, status) in [
+        (keyed.route("/v1/{*rest}", quota("9/min")), "/v1/", 200),
+        (only("/{*p}", "0/min"), "/", 200),
+        (only("/v1/{*rest}", "0/min"), "/v1/a", 429),
+        (only("/v1/{*rest}", "0/min"), "//v1/", 429),
+        (only("/v1/", "0/min"), "/v1/", 429),
+        (only("/files/{*rest}", "0/min"), "/files/", 429),
+        (only("/v2/a/{*rest}", "0/min"), "/v2/a/", 429),
+    ] {
+        assert_eq!(app(layer).oneshot(request(path)).await.unwrap().status(), status, "{path}");
+    }
+}
+
+#[tokio::test]
+async fn a_parameter_can_have_text_on_both_sides() {
+    let layer = only("/reports/{id}.pdf", "1/min").route("/v{n}/{{{a}}}", quota("0/min"));
+    let paths = ["/reports/7.pdf", "/reports/8%2Epdf", "/reports/7.csv", "/v1/{x}", "/v1/x"];
+    assert_eq!(statuses(&layer, &paths).await, [200, 429, 200, 429, 200]);
+}
+
+#[tokio::test]
+async fn another_routers_syntax_is_an_error_whose_two_spellings_both_work() {
+    // The pattern, its right spelling, a path for that, and a path for the text itself.
+    for (pattern, right, path, literal) in [
+        ("/users/[id]", "/users/{id}", "/users/7", "/users/[id]"),
+        ("/docs/[...slug]", "/docs/{*slug}", "/docs/a/b", "/docs/[...slug]"),
+        ("/users/${id}", "/users/{id}", "/users/7", "/users/$7"),
+        ("/users/:id/posts", "/users/{id}/posts", "/users/7/posts", "/users/:id/posts"),
+        ("/users/<int:id>", "/users/{id}", "/users/7", "/users/%3Cint:id%3E"),
+        (r"/users/\d+", "/users/{name}", "/users/7", r"/users/\d+"),
+        ("/users/%s", "/users/{name}", "/users/7", "/users/%s"),
+        ("/login$", "/login", "/login", "/login$"),
+        ("/api/.+", "/api/{*name}", "/api/a/b", "/api/.+"),
+        ("/api/**", "/api/{*name}", "/api/a/b", "/api/**"),
+        ("/api/...", "/api/{*name}", "/api/a/b", "/api/..."),
+        ("/api/{rest...}", "/api/{*rest}", "/api/a/b", "/api/{rest...}"),
+        ("/api/{rest+}", "/api/{*rest}", "/api/a/b", "/api/{rest+}"),
+        ("/api/{**rest}", "/api/{*rest}", "/api/a/b", "/api/{**rest}"),
+    ] {
+        let error =
+            only("/a", "1/s").try_route(pattern, quota("1/s")).expect_err(pattern).to_string();
+        let [.., spelling, _, as_text, _] = error.split('`').collect::<Vec<_>>()[..] else {
+            panic!("{error}")
+        };
+        assert_eq!(spelling, right, "{error}");
+        assert_eq!(statuses(&only(spelling, "0/min"), &[path]).await, [429], "{error}");
+        assert_eq!(
+            statuses(&only(as_text, "0/min"), &[literal, path]).await,
+            [429, 200],
+            "{error}"
+        );
+    }
+    for (pattern, right, path) in [
+        ("/users//{id}", "/users/{id}", "/users//7"),
+        ("/./users", "/users", "/./users"),
+        ("/a/%2E%2e/users/", "/users/", "/a/../users/"),
+    ] {
+        let error = only("/a", "1/s").try_route(pattern, quota("1/s")).expect_err(pattern);
+        assert!(error.to_string().contains(&format!("write `{right}`")), "{error}");
+        assert_eq!(statuses(&only(right, "0/min"), &[path]).await, [429]);
+    }
+    for real in ["/$metadata", "/c++", "/wiki/A_(b)", "/.well-known/a", "/@a", "/v1/a:cancel"] {
+        assert_eq!(statuses(&only(real, "0/min"), &[real]).await, [429]);
+    }
+}
+
+#[tokio::test]
 async fn the_deepest_patterns_fit_a_threads_stack() {
-    for deepest in ["/a".repeat(512), "/".repeat(1_024)] {
+    for deepest in ["/a".repeat(512), "/a".repeat(511) + "/"] {
         let layer = only(&deepest, "1/min");
         assert_eq!(statuses(&layer, &[&deepest, &deepest, "/a"]).await, [200, 429, 200]);
     }

@@ -126,7 +126,12 @@ fn a_bad_or_clashing_pattern_names_its_cause() {
         ("/u/{id:[0-9]+}", "regular expression"),
         ("/a?b=c", "not a query"),
         ("/a/{id", "invalid route"),
-        ("/{*rest}/a", "invalid route"),
+        ("/a/id}", "no partner"),
+        ("/a/{}", "needs a name"),
+        ("/a/{*}", "needs a name"),
+        ("/{a}.{b}", "one parameter"),
+        ("/{*rest}/a", "nothing can follow a wildcard"),
+        ("/{*rest}.pdf", "nothing can follow a wildcard"),
         (&"/{a}".repeat(26), "at most 25 parameters"),
         (&"/a".repeat(513), "longer than 1024"),
         ("get /users/{name}", "`GET /users/{name}` clashes with `GET /users/{id}`"),
@@ -219,8 +224,8 @@ async fn resetting_a_user_leaves_the_address_alone() {
     let users = Limiter::with_store("user", quota("5/60s"), store.clone());
     let addresses = Limiter::with_store("address", quota("20/60s"), store);
     for _ in 0..3 {
-        users.check("same").await.unwrap();
-        addresses.check("same").await.unwrap();
+        let _ = users.check("same").await.unwrap();
+        let _ = addresses.check("same").await.unwrap();
     }
     users.reset("same").await.unwrap();
     for _ in 0..2 {

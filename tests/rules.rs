@@ -153,6 +153,20 @@ async fn a_path_key_is_cut_at_an_encoded_slash_only_where_the_route_goes_on() {
 }
 
 #[tokio::test]
+async fn a_key_is_found_once_for_each_route_that_a_path_reaches_and_not_for_each_reading() {
+    let looks = std::sync::Arc::new(std::sync::atomic::AtomicU32::new(0));
+    let counter = looks.clone();
+    let fields =
+        "name = 'a', routes = ['/a/{*p}', '/{x}/{*p}'], key = ['route', 'own'], quota = '1/min'";
+    let counting = key::from_fn(move |_| (counter.fetch_add(1, SeqCst) < 99).then_some(1));
+    let rules = rules(fields).with_key("own", counting);
+    let layer = SlidingWindowLayer::from_rules(&rules, MemoryStore::new()).unwrap();
+    assert_eq!(statuses(&layer, &["/%61/./b%2Fc/./d%2Fe/./f"]).await, [200]);
+    assert_eq!(looks.load(SeqCst), 2);
+    assert_eq!(statuses(&layer, &["/a/b", "/x/b"]).await, [429, 429]);
+}
+
+#[tokio::test]
 async fn costs_and_exceptions_can_name_a_path_with_a_last_slash() {
     let logs = Logs::capture(tracing::Level::WARN);
     let layer = layer(&(api("9/min") + ", except = '/a/', cost = { '/b/' = 0, '/c/' = 10 }"));

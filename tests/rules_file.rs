@@ -144,6 +144,40 @@ fn an_error_names_the_limit_the_field_and_the_fix() {
     }
 }
 
+#[test]
+fn an_exception_or_a_cost_that_leaves_nothing_to_limit_is_an_error() {
+    let (never, outside) = ("field `except`: it covers all", "is outside the limit's `routes`");
+    for (fields, flaw) in [
+        ("routes = '/a'\nexcept = '/a'", Some(never)),
+        ("routes = ['GET /a/{id}', '/a/b/']\nexcept = '/a/{*rest}'", Some(never)),
+        (
+            "routes = ['/v1/{id}.pdf', 'HEAD /%62']\nexcept = ['/v{n}/{file}', 'GET /b']",
+            Some(never),
+        ),
+        ("except = ['/', '/{*all}']", Some(never)),
+        ("except = '/{*all}'", None),
+        ("routes = '/a'\nexcept = 'GET /a'", None),
+        ("routes = ['/a', '/b']\nexcept = '/a'", None),
+        ("routes = '/a/'\nexcept = '/a/{id}'", None),
+        ("routes = '/a/{*rest}'\nexcept = ['/a/{b}', '/a/{b}/{c}']", None),
+        ("routes = '/a/{id}'\nexcept = ['/a/7', '/a/{id}.pdf']", None),
+        ("routes = '/v1/{*rest}'\ncost = { '/export' = 9 }", Some(outside)),
+        ("routes = 'GET /a'\ncost = { 'POST /a' = 9 }", Some(outside)),
+        ("routes = '/{id}.pdf'\ncost = { '/{id}.csv' = 9 }", Some(outside)),
+        ("routes = '/a/{id}'\ncost = { '/a/7/b' = 9 }", Some(outside)),
+        ("except = '/a/{*rest}'\ncost = { '/a/b' = 9 }", Some("is left out by `/a/{*rest}`")),
+        ("routes = '/v1/{*rest}'\ncost = { 'POST /{v}/export' = 9 }", None),
+        ("routes = 'GET /a/{id}'\ncost = { 'HEAD /{*all}' = 9, '/a/7/' = 2 }", None),
+        ("routes = '/x{id}'\ncost = { '/{id}.csv' = 9 }", None),
+    ] {
+        let error = toml::from_str::<Rules>(&limit("a", fields)).err().map(|it| it.to_string());
+        match (flaw, error) {
+            (Some(flaw), Some(error)) => assert!(error.contains(flaw), "{fields}: {error}"),
+            (flaw, error) => assert_eq!(error.as_deref(), flaw, "{fields}"),
+        }
+    }
+}
+
 /// A limit with `name` and `more`.
 fn limit(name: impl std::fmt::Display, more: &str) -> String {
     format!("[[limit]]\nname = '{name}'\nkey = 'ip'\nquota = '1/s'\n{more}\n")

@@ -252,17 +252,42 @@ impl Drop for Ended {
 }
 
 #[tokio::test]
-async fn slots_work_in_routes_and_plans_beside_the_same_keys_windows() {
+async fn slots_work_in_plans_beside_the_same_keys_windows() {
     let layer = SlidingWindowLayer::new(quota("2/min"), key::Global)
-        .route("/route", quota("1 in flight"))
         .quota_fn(|request| (request.uri.path() == "/plan").then(|| quota("1 in flight")));
     assert_eq!(statuses(&layer, &["/"; 3]).await, [200, 200, 429]);
-    for path in ["/route", "/plan"] {
-        let unread = layer.layer(service_fn(answer)).oneshot(request(path)).await.unwrap();
-        assert_eq!((unread.status().as_u16(), statuses(&layer, &[path]).await), (200, vec![429]));
+    let unread = layer.layer(service_fn(answer)).oneshot(request("/plan")).await.unwrap();
+    assert_eq!((unread.status().as_u16(), statuses(&layer, &["/plan"]).await), (200, vec![429]));
+    drop(unread);
+    assert_eq!(statuses(&layer, &["/plan"; 3]).await, [200; 3]);
+}
+
+#[tokio::test]
+async fn a_route_replaces_the_layers_quota_only_if_both_are_of_one_kind() {
+    let layer = |own: &str, route: &str| {
+        SlidingWindowLayer::new(quota(own), key::Global).route("/stream", quota(route))
+    };
+    let planned = layer("1/min", "2 in flight").quota_fn(|_| Some(quota("10/min")));
+    let routes_only = SlidingWindowLayer::for_routes("only", MemoryStore::new(), key::Global)
+        .route("/stream", quota("2 in flight"));
+    // How many pass side by side, and then how many of 1,000 more, one after the other.
+    for (layer, at_once, in_turn) in [
+        (layer("10/min", "2 in flight"), 2, 8),
+        (layer("2 in flight", "10/min"), 2, 8),
+        (planned, 2, 8),
+        (layer("1/min", "10/min"), 5, 5),
+        (layer("1 in flight", "2 in flight"), 2, 1_000),
+        (routes_only, 2, 1_000),
+    ] {
+        let open = |_| layer.layer(service_fn(answer)).oneshot(request("/stream"));
+        let unread = futures_util::future::join_all((0..5).map(open)).await;
+        assert_eq!(unread.iter().flatten().filter(|it| it.status() == 200).count(), at_once);
         drop(unread);
-        assert_eq!(statuses(&layer, &[path; 3]).await, [200; 3]);
+        let statuses = statuses(&layer, &["/stream"; 1_000]).await;
+        assert_eq!(statuses.iter().filter(|&&it| it == 200).count(), in_turn, "{layer:?}");
     }
+    let spelled = layer("2/min", "1 in flight");
+    assert_eq!(statuses(&spelled, &["//stream/"; 3]).await, [200, 200, 429]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -91,8 +91,67 @@ async fn endless(request: Request<()>, chunk: usize, pause: Duration) -> (usize,
 async fn reading_ends_at_its_bounds_and_never_holds_the_refusal_back() {
     let upload = || Request::post("/").body(()).unwrap();
     assert_eq!(endless(upload(), 1 << 20, Duration::ZERO).await.0, 17 << 20);
-    assert_eq!(endless(upload(), 1, secs(4)).await, (7, secs(30)));
+    assert_eq!(endless(upload(), 1, Duration::from_millis(1_100)).await, (4, secs(5)));
     assert_eq!(endless(upload(), 1, secs(6)).await, (0, secs(5)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_read_of_an_upload_that_cannot_finish() {
+    for version in [Version::HTTP_11, Version::HTTP_2] {
+        let upload = Request::post("/").version(version).header("content-length", 1 << 30);
+        let read = endless(upload.body(()).unwrap(), 1 << 20, Duration::ZERO).await;
+        assert_eq!(read, (0, Duration::from_millis(500)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_5_000_slow_uploads_the_latest_256_are_read() {
+    let (layer, mut senders) = (refusing(), Vec::new());
+    for _ in 0..5_000 {
+        let (sender, held) = tokio::sync::oneshot::channel::<Bytes>();
+        let body = Body::from_stream(futures_util::stream::once(held));
+        let inner = service_fn(async |_| Ok::<_, Infallible>(Response::new(Body::empty())));
+        layer.layer(inner).oneshot(Request::new(body)).await.unwrap();
+        senders.push(sender);
+    }
+    sleep(secs(1)).await;
+    let is_read: Vec<_> = senders.iter().map(|sender| !sender.is_closed()).collect();
+    assert_eq!(is_read, [vec![false; 5_000 - 256], vec![true; 256]].concat());
+}
+
+#[tokio::test]
+async fn slow_senders_keep_no_upload_from_its_answer_and_lose_their_sockets() {
+    let address = serve(axum::Router::new().fallback("inner").layer(refusing())).await;
+    let connect = async || BufReader::new(TcpStream::connect(address).await.unwrap());
+    let mut slow = Vec::new();
+    for _ in 0..300 {
+        slow.push(connect().await);
+        exchange(slow.last_mut().unwrap(), "content-length: 9999", b"a").await;
+    }
+    let head = exchange(&mut connect().await, "content-length: 9999999", &vec![0; 9_999_999]).await;
+    assert!(head.starts_with("HTTP/1.1 429") && !head.contains("close"), "{head}");
+    assert_eq!(slow[0].read(&mut [0]).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn a_byte_a_second_holds_a_shutdown_up_for_five_seconds() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut stream =
+        BufReader::new(TcpStream::connect(listener.local_addr().unwrap()).await.unwrap());
+    let (stop, stopped) = tokio::sync::oneshot::channel::<()>();
+    let server = axum::serve(listener, axum::Router::new().fallback("inner").layer(refusing()));
+    let server =
+        tokio::spawn(server.with_graceful_shutdown(async { _ = stopped.await }).into_future());
+    exchange(&mut stream, "content-length: 9999", b"a").await;
+
+    tokio::time::pause();
+    drop(stop);
+    let start = Instant::now();
+    while !server.is_finished() {
+        let _may_be_closed = stream.write_all(b"a").await;
+        sleep(secs(1)).await;
+    }
+    assert!((secs(4)..secs(7)).contains(&start.elapsed()), "{:?}", start.elapsed());
 }
 
 #[tokio::test(start_paused = true)]

@@ -135,12 +135,13 @@ impl SlidingWindowLayer {
     }
 
     /// Gives the requests that match `pattern` their own limit, in place of the layer's quota and
-    /// [`quota_fn`](Self::quota_fn).
+    /// [`quota_fn`](Self::quota_fn). If only one of the two is a quota [in flight](Quota::in_flight),
+    /// both apply.
     ///
     /// A pattern is an optional method and a path in axum's syntax: `POST /login`, `/users/{id}`,
-    /// `GET /files/{*path}`, `/package.Service/{method}`. `GET` covers `HEAD` and WebSockets,
-    /// and the most specific pattern wins. Inside axum's `nest`, paths are relative, like the
-    /// router's own.
+    /// `GET /files/{*path}`, `/package.Service/{method}`. It matches whole paths, so `/api` does not
+    /// cover `/api/users`. `GET` covers `HEAD` and WebSockets, and the most specific pattern wins.
+    /// Inside axum's `nest`, paths are relative, like the router's own.
     ///
     /// Other spellings of a path count too: `/%6Cogin`, `//login`, `/./login` and `/login/`. Where
     /// the path as sent and the cleaned one have different limits, both apply. Such a request is put
@@ -162,8 +163,8 @@ impl SlidingWindowLayer {
     ///
     /// # Errors
     ///
-    /// If the pattern is malformed or repeats an earlier one, or the layer is
-    /// [joined](Self::and) or made from rules.
+    /// If the pattern is malformed, is in another router's syntax or repeats an earlier one, or the
+    /// layer is [joined](Self::and) or made from rules.
     pub fn try_route(self, pattern: &str, limit: impl Into<Limit>) -> Result<Self, Error> {
         let pattern = Pattern::parse(pattern)?;
         let mut definitions = self.into_definitions();
@@ -174,14 +175,9 @@ impl SlidingWindowLayer {
                 pattern.as_str(),
             )));
         };
-        let mut earlier = member.routes.iter().map(|(earlier, _)| earlier);
-        if let Some(twin) = earlier.find(|earlier| earlier.identity() == pattern.identity()) {
-            let (pattern, twin) = (pattern.as_str(), twin.as_str());
-            return Err(Error::config(format!("the route `{pattern}` clashes with `{twin}`")));
-        }
         let limiter =
             limit.into().limiter_or(|quota| member.limiter.for_route(pattern.as_str(), quota));
-        member.routes.push((Arc::new(pattern), Some(limiter)));
+        member.add_route(pattern, limiter)?;
         Ok(Self::of(definitions))
     }
 

@@ -9,10 +9,10 @@ use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
+use super::ResponseBody;
 use super::admission::Admission;
 use super::after_response::AfterResponse;
 use super::policy::{Policy, Verdict};
-use super::{ResponseBody, upload};
 use crate::Error;
 use crate::limiter::{Boxed, Deciding, Group};
 
@@ -69,7 +69,7 @@ impl<S: Service<Request<B>>, B: Body + Send + 'static> PendingRequest<S, B> {
         let Self { mut inner, policy, mut head, body, .. } = self;
         match policy.apply_decisions(&mut head, group) {
             Verdict::Refuse(mut response) => {
-                upload::discard(&head, body, &mut response);
+                policy.uploads.discard(&head, body, &mut response);
                 State::Refused { response: Some(response) }
             }
             Verdict::Pass(after_response) => State::Called {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use http::{request, response};
 
 use super::Headers;
@@ -12,7 +13,7 @@ use super::routes::Pattern;
 use super::selector::{Choice, Failure};
 use crate::limiter::Group;
 use crate::telemetry::Throttle;
-use crate::{Decision, Error, ErrorKind, KeyExtractor, Limiter, Quota};
+use crate::{Decision, Error, ErrorKind, Key, KeyExtractor, Limiter, Quota};
 
 #[derive(Clone)]
 pub(super) struct Member {
@@ -20,10 +21,12 @@ pub(super) struct Member {
     pub(super) extractor: Arc<dyn KeyExtractor>,
     /// Each route's pattern, and its own limiter if it has one.
     pub(super) routes: Vec<(Arc<Pattern>, Option<Limiter>)>,
+    /// Where each of the routes from [`Self::add_route`] is, by its pattern's identity.
+    route_places: HashMap<String, usize>,
     pub(super) routes_only: bool,
-    /// Whether the key is the rules' `route`, which is extracted again for each reading of the
-    /// path. Any other key is extracted once.
-    pub(super) keys_by_route: bool,
+    /// The rules' `route`, if it is a part of the key. No other part differs between the readings of
+    /// a path.
+    pub(super) route_key: Option<Arc<dyn KeyExtractor>>,
     pub(super) headers: Headers,
     pub(super) dry_run: bool,
     pub(super) max_wait: Duration,
@@ -45,8 +48,9 @@ impl Member {
             limiter,
             extractor,
             routes: Vec::new(),
+            route_places: HashMap::default(),
             routes_only: false,
-            keys_by_route: false,
+            route_key: None,
             headers: Headers::default(),
             dry_run: false,
             max_wait: Duration::ZERO,
@@ -67,40 +71,60 @@ impl Member {
         self.skip_if.is_some() || self.quota_fn.is_some() || self.cost_fn.is_some()
     }
 
-    /// Adds this member's limit, or the chosen route's, to `group`, unless the request is skipped.
-    /// `may_repeat` says that it may have been added for another reading of the path, and must then
-    /// be merged with that.
+    pub(super) fn add_route(&mut self, pattern: Pattern, limiter: Limiter) -> Result<(), Error> {
+        let (method, shape) = pattern.identity();
+        let place = *self.route_places.entry([method, shape].concat()).or_insert(self.routes.len());
+        if let Some((twin, _)) = self.routes.get(place) {
+            let (pattern, twin) = (pattern.as_str(), twin.as_str());
+            return Err(Error::config(format!("the route `{pattern}` clashes with `{twin}`")));
+        }
+        self.routes.push((Arc::new(pattern), Some(limiter)));
+        Ok(())
+    }
+
+    /// Adds this member's limit, the chosen route's, or both to `group`, unless the request is
+    /// skipped. `key` finds their key. `may_repeat` says that they may have been added for another
+    /// reading of the path, and must then be merged with that.
     #[inline(always)]
     pub(super) fn ask<'a>(
         &'a self,
         (member_index, route): Choice<'a>,
         request: &request::Parts,
-        group: &mut Group<'a>,
-        may_repeat: bool,
+        key: impl FnOnce(&Group) -> Result<Key, Error>,
+        (group, may_repeat): (&mut Group<'a>, bool),
     ) -> Result<(), Error> {
         if self.skips(request) {
             return Ok(());
         }
-        let earlier = if may_repeat && !self.keys_by_route { group.parts() } else { &[] };
-        let key = match earlier.iter().find(|part| part.member_index == member_index) {
-            Some(part) => part.key,
-            None => self.extractor.extract(request)?,
-        };
-        let part = group.add(route.unwrap_or(&self.limiter), key);
-        (part.member_index, part.is_dry_run) = (member_index, self.dry_run);
-        if let Some(quota) = self.quota(route, request) {
-            part.set_quota(quota);
-        }
-        if let Some(cost) = &self.cost_fn {
-            part.set_cost(cost(request), self.is_metered);
-        }
-        if !self.dry_run {
-            part.max_wait = self.max_wait;
-        }
-        if may_repeat {
-            group.merge_last_if_repeated();
+        let (key, plan_quota) = (key(group)?, self.plan_quota(request));
+        let cost = self.cost_fn.as_ref().map(|cost| cost(request));
+        let own = (!self.is_replaced_by(route, plan_quota.as_ref())).then_some(&self.limiter);
+        for (limiter, quota) in [(own, plan_quota.as_ref()), (route, None)] {
+            let Some(limiter) = limiter else { continue };
+            let part = group.add(limiter, key);
+            (part.member_index, part.is_dry_run) = (member_index, self.dry_run);
+            if let Some(quota) = quota {
+                part.set_quota(*quota);
+            }
+            if let Some(cost) = cost {
+                part.set_cost(cost, self.is_metered);
+            }
+            if !self.dry_run {
+                part.max_wait = self.max_wait;
+            }
+            if may_repeat {
+                group.merge_last_if_repeated();
+            }
         }
         Ok(())
+    }
+
+    /// A route's quota replaces the layer's only if both are of one kind. A limit on open streams
+    /// says nothing of how many may be opened in a minute.
+    #[inline(always)]
+    fn is_replaced_by(&self, route: Option<&Limiter>, plan_quota: Option<&Quota>) -> bool {
+        let own = || plan_quota.map_or_else(|| self.limiter.is_in_flight(), Quota::is_in_flight);
+        route.is_some_and(|route| self.routes_only || route.is_in_flight() == own())
     }
 
     /// The quota and the cost that the hooks give a request, unless they skip it.
@@ -109,13 +133,14 @@ impl Member {
         route: Option<&Limiter>,
         request: &request::Parts,
     ) -> Option<(Option<Quota>, Option<u64>)> {
+        let quota = || self.plan_quota(request).filter(|it| !self.is_replaced_by(route, Some(it)));
         let cost = || self.cost_fn.as_ref().map(|cost| cost(request));
-        (!self.skips(request)).then(|| (self.quota(route, request), cost()))
+        (!self.skips(request)).then(|| (quota(), cost()))
     }
 
     #[inline(always)]
-    fn quota(&self, route: Option<&Limiter>, request: &request::Parts) -> Option<Quota> {
-        self.quota_fn.as_ref().filter(|_| route.is_none()).and_then(|quota| quota(request))
+    fn plan_quota(&self, request: &request::Parts) -> Option<Quota> {
+        self.quota_fn.as_ref().and_then(|quota| quota(request))
     }
 
     #[inline(always)]

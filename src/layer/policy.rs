@@ -14,6 +14,7 @@ use super::member::Member;
 use super::respond::headers::{self, Headers};
 use super::respond::{caching, outcome, problem, report, rpc};
 use super::selector::Selector;
+use super::upload::Uploads;
 use super::{Decisions, Meter, single_limit};
 use crate::description::Description;
 use crate::limiter::Group;
@@ -33,6 +34,7 @@ pub(super) struct Policy {
     pub(super) refunds: bool,
     sends_headers: bool,
     uses_openai_headers: bool,
+    pub(super) uploads: Uploads,
 }
 
 pub(super) enum Verdict {
@@ -54,6 +56,7 @@ impl Policy {
             refunds: members.iter().any(|member| member.refund_if.is_some()),
             sends_headers: members.iter().any(|member| member.style() != Headers::None),
             uses_openai_headers: members.iter().any(|member| member.style() == Headers::OpenAi),
+            uploads: Uploads::default(),
             members,
         }
     }
@@ -74,8 +77,9 @@ impl Policy {
         let selected = match &self.selector {
             Some(selector) => selector.select_limits(&self.members, request, group),
             None => (self.members.iter().enumerate()).try_for_each(|(member_index, member)| {
+                let key = |_: &Group| member.extractor.extract(request);
                 member
-                    .ask((member_index, None), request, group, false)
+                    .ask((member_index, None), request, key, (group, false))
                     .or_else(|error| member.handle_key_error(member_index, error))
             }),
         };
@@ -148,7 +152,10 @@ impl Policy {
         let mut reports = report::of(group, |member_index| self.members[member_index].headers);
         let (mut response, hook) = match rpc::Call::of(request) {
             Some(call) => (call.over_limit(&decision), None),
-            None => (problem::over_limit(&decision, &reports), member.on_refusal.as_ref()),
+            None => (
+                problem::over_limit(&decision, &reports, self.uses_openai_headers),
+                member.on_refusal.as_ref(),
+            ),
         };
         response.extensions_mut().insert(decision);
         if self.is_joined {
@@ -156,8 +163,8 @@ impl Policy {
         }
         let status_and_wait = (StatusCode::TOO_MANY_REQUESTS, decision.retry_after());
         self.finish(&mut response, status_and_wait, request, hook);
-        if self.uses_openai_headers && decision.never_fits() {
-            headers::forbid_retry(response.headers_mut());
+        if self.uses_openai_headers {
+            headers::forbid_useless_retry(&decision, response.headers_mut());
         }
         headers::write(&mut reports, response.headers_mut());
         Verdict::Refuse(response)
@@ -167,7 +174,7 @@ impl Policy {
     pub(super) fn fail(&self, request: &request::Parts, member: &Member, error: Error) -> Verdict {
         let (mut response, hook) = match rpc::Call::of(request) {
             Some(call) => (call.failed(&error), None),
-            None => (problem::failed(&error), member.on_refusal.as_ref()),
+            None => (problem::failed(&error, self.uses_openai_headers), member.on_refusal.as_ref()),
         };
         let status_and_wait = (problem::explain(&error).0, error.retry_after());
         response.extensions_mut().insert(error);

@@ -6,7 +6,7 @@ use http::{Uri, request};
 use super::member::Member;
 use super::routes::{Route, Table, other_readings};
 use crate::limiter::Group;
-use crate::{Error, ErrorKind, Limiter};
+use crate::{Error, ErrorKind, Key, Limiter};
 
 /// The index of the member that found no key, and the error.
 pub(super) type Failure = (usize, Error);
@@ -29,6 +29,8 @@ struct Selection<'a, 'b> {
     group: &'b mut Group<'a>,
     /// The dry runs that found no key. Looking again for each reading could be slow.
     keyless: Vec<usize>,
+    /// The keys that differ by route: the member's index, the route, and the whole key.
+    keys_by_route: Vec<(usize, Key, Key)>,
 }
 
 impl Selector {
@@ -63,7 +65,8 @@ impl Selector {
         request: &mut request::Parts,
         group: &mut Group<'a>,
     ) -> Result<(), Failure> {
-        let mut selection = Selection { members, group, keyless: Vec::new() };
+        let mut selection =
+            Selection { members, group, keyless: Vec::new(), keys_by_route: Vec::new() };
         self.ask_all(&mut selection, request, false)?;
         match other_readings(request.uri.path()) {
             Ok(readings) if readings.is_empty() => {}
@@ -121,7 +124,7 @@ impl Selector {
         for route in found.iter() {
             ask((route.owner, route.value.as_ref()), may_repeat)?;
         }
-        for route in self.routes.find_slash_variants(&request.method, path, &found).iter() {
+        for route in self.routes.find_slash_variants(request, path, &found).iter() {
             ask((route.owner, route.value.as_ref()), true)?;
         }
         if with_hooks.is_empty() { Ok(()) } else { selection.ask_trimmed(&with_hooks, request) }
@@ -140,7 +143,23 @@ impl<'a> Selection<'a, '_> {
         if self.keyless.contains(&member_index) {
             return Ok(());
         }
-        member.ask(choice, request, self.group, may_repeat).or_else(|error| {
+        // Finding a key can take as long as cleaning the path, so another reading reuses it.
+        let key = |group: &Group| match &member.route_key {
+            _ if !may_repeat => member.extractor.extract(request),
+            None => match group.parts().iter().find(|part| part.member_index == member_index) {
+                Some(earlier) => Ok(earlier.key),
+                None => member.extractor.extract(request),
+            },
+            Some(route) => {
+                let (route, known) = (route.extract(request)?, &mut self.keys_by_route);
+                match known.iter().find(|it| (it.0, it.1) == (member_index, route)) {
+                    Some(&(.., key)) => Ok(key),
+                    None => (member.extractor.extract(request))
+                        .inspect(|&key| known.push((member_index, route, key))),
+                }
+            }
+        };
+        member.ask(choice, request, key, (self.group, may_repeat)).or_else(|error| {
             self.keyless.push(member_index);
             member.handle_key_error(member_index, error)
         })

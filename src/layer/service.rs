@@ -5,10 +5,10 @@ use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
+use super::ResponseBody;
 use super::definition::PolicyHandle;
 use super::future::{PendingRequest, ResponseFuture};
 use super::policy::Verdict;
-use super::{ResponseBody, upload};
 use crate::limiter::Group;
 
 /// The service that a [`SlidingWindowLayer`](super::SlidingWindowLayer) makes.
@@ -63,7 +63,7 @@ where
                 after_response,
             ),
             Verdict::Refuse(mut response) => {
-                upload::discard(&head, body, &mut response);
+                policy.uploads.discard(&head, body, &mut response);
                 // Gives back what `poll_ready` reserved, such as a concurrency permit.
                 drop(take_readied(&mut self.inner));
                 ResponseFuture::refused(response)

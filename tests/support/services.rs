@@ -140,8 +140,13 @@ impl Services {
         if !path.starts_with('/') || path.contains('?') || path.parse::<Uri>().is_err() {
             return 0;
         }
-        assert_eq!(served(&self.limited, path).await.as_deref(), Some("passed"), "{path}");
+        let is_passed = served(&self.limited, path).await.is_some();
         let charged = std::mem::take(&mut *self.charged.lock().unwrap());
+        // A path that can be read in too many ways is refused, and so reaches nothing.
+        if !is_passed {
+            assert!(path.len() > 30 && charged.is_empty(), "{path}");
+            return 0;
+        }
         let mut reached = Vec::new();
         for service in &self.services {
             reached.extend(served(service, path).await);

@@ -13,9 +13,11 @@ use crate::error::or_panic;
 use crate::{Error, ErrorKind, Key};
 
 const NO_PEER: &str = "the request has no peer address. On axum, serve the router with \
-    `into_make_service_with_connect_info::<SocketAddr>()`. On tonic, turn on this crate's `tonic` \
-    feature. On hyper, put the `SocketAddr` in the request's extensions. Behind a proxy on a Unix \
-    socket, call `ClientIp::trust_unix_socket`";
+    `into_make_service_with_connect_info::<SocketAddr>()`. If you do, check that your axum is 0.8 and \
+    that this crate's `axum` feature is on: the `ConnectInfo` of axum 0.7 is another type. On tonic \
+    0.14, turn on this crate's `tonic` feature. On hyper or another version, put the `SocketAddr` in \
+    the request's extensions. Behind a proxy on a Unix socket, call `ClientIp::trust_unix_socket`, \
+    and on Lambda, `ClientIp::trust_hops`";
 
 /// The client's address: the socket's peer, unless that is a declared proxy.
 ///
@@ -72,7 +74,8 @@ impl ClientIp {
         self
     }
 
-    /// Believes the nearest `hops` proxies, whatever their addresses. The peer is the first.
+    /// Believes the nearest `hops` proxies, whatever their addresses. The peer is the first, also
+    /// where the server does not give its address, as on Lambda.
     ///
     /// This is safe only where clients cannot reach the service except through all of them.
     ///
@@ -127,19 +130,22 @@ impl ClientIp {
     pub fn address(&self, request: &Parts) -> Result<IpAddr, Error> {
         match peer::address(&request.extensions) {
             Some(peer) if self.trusts(peer, 0) => {
-                Ok(self.client_in_header(request).unwrap_or(peer))
+                Ok(self.client_in_header(request).unwrap_or_else(|| {
+                    self.watch.note_silent_proxy((&request.headers, &self.header));
+                    peer
+                }))
             }
             Some(peer) => {
                 self.warn_of_undeclared_proxy(peer, request);
                 Ok(peer)
             }
-            None if self.unix_socket => self.client_in_header(request).ok_or_else(|| {
-                let header = &self.header;
-                Error::new(
-                    ErrorKind::MissingPeer,
-                    format!("the proxy on the Unix socket put no address in `{header}`"),
-                )
-            }),
+            None if self.unix_socket || self.hops > 0 => {
+                self.client_in_header(request).ok_or_else(|| {
+                    let header = &self.header;
+                    let message = format!("the proxy put no address in `{header}`, and {NO_PEER}");
+                    Error::new(ErrorKind::MissingPeer, message)
+                })
+            }
             None => Err(Error::new(ErrorKind::MissingPeer, NO_PEER)),
         }
     }

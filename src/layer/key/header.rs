@@ -1,6 +1,8 @@
-use http::HeaderName;
-use http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
+use std::net::Ipv6Addr;
+
+use http::header::{AUTHORIZATION, HOST, PROXY_AUTHORIZATION};
 use http::request::Parts;
+use http::{HeaderName, Version};
 
 use super::KeyExtractor;
 use super::value::Source;
@@ -10,7 +12,8 @@ use crate::{Error, Key};
 /// The value of a header, such as an API key.
 ///
 /// The key equals the value given as text, so `limiter.reset("key-1")` finds it; in
-/// `Authorization`, the scheme is first respelled as in `Bearer key-1`.
+/// `Authorization`, the scheme is first respelled as in `Bearer key-1`. `Host` and `X-Forwarded-Host`
+/// are in lower case, with no port or last dot, and `Host` is also found on HTTP/2.
 ///
 /// A request without the header gets 400. So does one with a value over 16 KiB, or with two
 /// different values, where the limiter and the handler might read different ones.
@@ -28,6 +31,7 @@ use crate::{Error, Key};
 pub struct Header {
     name: HeaderName,
     source: Source,
+    holds_host: bool,
 }
 
 impl Header {
@@ -39,19 +43,44 @@ impl Header {
     #[track_caller]
     pub fn new(name: impl AsRef<str>) -> Self {
         let name = or_panic(header_name(name.as_ref()));
-        Self { source: Source::new(name.as_str(), "header"), name }
+        let holds_host = name == HOST || name == "x-forwarded-host";
+        Self { source: Source::new(name.as_str(), "header"), name, holds_host }
     }
 }
 
 impl KeyExtractor for Header {
     fn extract(&self, request: &Parts) -> Result<Key, Error> {
         let lines = request.headers.get_all(&self.name).iter();
-        let value = self.source.only_value(lines.map(|line| line.as_bytes().trim_ascii()))?;
+        let lines = lines.map(|line| line.as_bytes().trim_ascii());
+        if self.holds_host {
+            let in_uri = host_in_uri(request).filter(|_| self.name == HOST);
+            return Ok(self.source.only_value(lines.chain(in_uri).map(host))?.into());
+        }
+        let value = self.source.only_value(lines)?;
         if self.name == AUTHORIZATION || self.name == PROXY_AUTHORIZATION {
             return Ok(credentials(value));
         }
         Ok(value.into())
     }
+}
+
+/// HTTP/2 has the host in the URI. On HTTP/1 a `Host` header stands, since a client may connect to one
+/// host and name another.
+fn host_in_uri(request: &Parts) -> Option<&[u8]> {
+    let counts = request.version >= Version::HTTP_2 || !request.headers.contains_key(HOST);
+    request.uri.host().filter(|_| counts).map(str::as_bytes)
+}
+
+/// The one spelling of `host[:port]`. A client can write any port, wherever it has connected.
+fn host(value: &[u8]) -> Vec<u8> {
+    let bracketed = || str::from_utf8(value).ok()?.strip_prefix('[')?.split_once(']');
+    if let Some(address) = bracketed().and_then(|(address, _)| address.parse::<Ipv6Addr>().ok()) {
+        return format!("[{address}]").into();
+    }
+    let after_user = value.rsplit(|&byte| byte == b'@').next().unwrap_or_default();
+    let name = after_user.split(|&byte| byte == b':').next().unwrap_or_default();
+    let dots = name.iter().rev().take_while(|&&byte| byte == b'.').count();
+    name[..name.len() - dots].to_ascii_lowercase()
 }
 
 /// Servers take `bearer  x` for `Bearer x`, so each spelling must not get a budget of its own.

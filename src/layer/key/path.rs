@@ -1,3 +1,4 @@
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use http::request::Parts;
@@ -5,8 +6,7 @@ use http::request::Parts;
 use super::KeyExtractor;
 use super::value::Source;
 use crate::error::or_panic;
-use crate::few::Few;
-use crate::layer::routes::{Pattern, Table, decode, other_readings};
+use crate::layer::routes::{Pattern, Table, decode, has_own_parameter, other_readings};
 use crate::{Error, Key};
 
 /// A parameter in the path, decoded as axum's `Path` does: `/tenants/%61cme` is the tenant `acme`.
@@ -16,7 +16,8 @@ use crate::{Error, Key};
 /// make values up.
 ///
 /// - `007` and `+7` are `7`, and a UUID is in lower case, because handlers parse them alike.
-/// - A file server takes `acme%2Fa` for `acme/a`. So where more segments may follow, the key is `acme`.
+/// - An id may hold `%2F` if it is a URL, or if the layer is on an axum route that has the parameter.
+///   Otherwise a file server may take `acme%2Fa` for `acme/a`, so the key is `acme`.
 /// - A request without the parameter gets 400, as does one whose readings give it two values.
 ///
 /// ```
@@ -57,33 +58,44 @@ impl Path {
     }
 
     /// The decoded value in one reading of the path.
-    fn value_in(&self, request: &Parts, path: &str) -> Option<Vec<u8>> {
-        let routes = self.patterns.find_with_slash_variants(&request.method, path);
-        let text = routes.iter().find_map(|route| route.pattern.value_in(path, &self.name))?;
-        // To a file server, `a%2F` and `a//` are `a`.
-        let mut value = Vec::new();
-        for segment in
-            decode(text).split(|&byte| byte == b'/').filter(|segment| !segment.is_empty())
-        {
-            value.extend((!value.is_empty()).then_some(b'/'));
-            value.extend(segment);
-        }
-        Some(value).filter(|value| !value.is_empty())
+    fn value_in<'a>(&self, request: &Parts, path: &'a str) -> Option<Cow<'a, [u8]>> {
+        let routes = self.patterns.find_with_slash_variants(request, path);
+        let value = decode(routes.iter().find_map(|it| it.pattern.value_in(path, &self.name))?);
+        Some(value).filter(|value| segments(value).next().is_some())
     }
 }
 
 impl KeyExtractor for Path {
     fn extract(&self, request: &Parts) -> Result<Key, Error> {
         let path = request.uri.path();
-        let others = other_readings(path)?;
-        let readings = [path].into_iter().chain(others.iter().map(String::as_str));
-        let values: Few<_> = readings.filter_map(|path| self.value_in(request, path)).collect();
+        let (as_sent, others) = (self.value_in(request, path), other_readings(path)?);
+        let others: Vec<_> =
+            others.iter().filter_map(|path| self.value_in(request, path)).collect();
+        let values = as_sent.iter().chain(&others);
         // Readings may differ in where the value ends, but not in how it starts.
-        let starts = values.iter().filter_map(|value| value.split(|&byte| byte == b'/').next());
-        let start = self.source.only_value(starts)?;
-        let shortest = values.iter().min_by_key(|value| value.len());
-        Ok(id_key(shortest.map_or(start, Vec::as_slice)))
+        let start = self.source.only_value(values.clone().filter_map(|it| segments(it).next()))?;
+        Ok(match &as_sent {
+            Some(id)
+                if is_url(id) || id.contains(&b'/') && has_own_parameter(request, &self.name) =>
+            {
+                id_key(id)
+            }
+            _ => {
+                let shortest = values.min_by_key(|value| value.len()).map_or(start, |value| value);
+                // To a file server, `a%2F` and `a//` are `a`.
+                id_key(&segments(shortest).collect::<Vec<_>>().join(&b'/'))
+            }
+        })
     }
+}
+
+fn segments(value: &[u8]) -> impl Iterator<Item = &[u8]> {
+    value.split(|&byte| byte == b'/').filter(|segment| !segment.is_empty())
+}
+
+fn is_url(value: &[u8]) -> bool {
+    let scheme = value.iter().take_while(|it| it.is_ascii_alphanumeric() || b"+-.".contains(it));
+    value[scheme.count()..].starts_with(b"://")
 }
 
 fn id_key(value: &[u8]) -> Key {

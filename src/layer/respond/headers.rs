@@ -44,7 +44,8 @@ pub enum Headers {
     /// `x-ratelimit-limit-<name>`, `x-ratelimit-remaining-<name>`, and `x-ratelimit-reset-<name>` as
     /// in `1m30s`. Limiters named `requests` and `tokens` give the fields of OpenAI's API.
     ///
-    /// A 429 also has `retry-after-ms`, or `x-should-retry: false` if the request can never fit.
+    /// A refusal's body also has the `error` member that OpenAI's clients read. A 429 has
+    /// `retry-after-ms`, and `x-should-retry: false` if the request cannot fit within a minute.
     OpenAi,
 }
 
@@ -211,9 +212,12 @@ pub(crate) fn write_retry_after(wait: Duration, with_millis: bool, headers: &mut
     }
 }
 
-/// OpenAI's clients retry every 429 unless they are told not to.
-pub(crate) fn forbid_retry(headers: &mut HeaderMap) {
-    let _ = headers.try_insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+/// OpenAI's clients retry every 429 unless they are told not to. Above a minute, some ignore the wait
+/// and retry at once, and others sleep for all of it.
+pub(crate) fn forbid_useless_retry(decision: &Decision, headers: &mut HeaderMap) {
+    if decision.retry_after().is_none_or(|wait| wait > Duration::from_secs(60)) {
+        let _ = headers.try_insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+    }
 }
 
 /// A response whose header map is at its maximum size goes without, where `append` would panic.

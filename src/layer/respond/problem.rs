@@ -12,7 +12,11 @@ const NEVER_FITS: &str = "The request costs more than the quota allows, so it ca
 
 /// The 429, with an RFC 9457 body of the type that the `RateLimit` draft registers.
 #[inline]
-pub(crate) fn over_limit(decision: &Decision, reports: &[Report<'_>]) -> Response<Bytes> {
+pub(crate) fn over_limit(
+    decision: &Decision,
+    reports: &[Report<'_>],
+    is_for_openai: bool,
+) -> Response<Bytes> {
     const START: &str = concat!(
         r#"{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded","#,
         r#""title":"Too Many Requests","status":429,"detail":""#,
@@ -29,9 +33,13 @@ pub(crate) fn over_limit(decision: &Decision, reports: &[Report<'_>]) -> Respons
             }
         }
     }
-    body.push("]}");
-
-    problem(StatusCode::TOO_MANY_REQUESTS, body.body_after(START))
+    body.push("]");
+    if is_for_openai {
+        push_openai_error(&mut body, StatusCode::TOO_MANY_REQUESTS, |message| {
+            explain_refusal(decision, message)
+        });
+    }
+    problem(StatusCode::TOO_MANY_REQUESTS, body.push("}").body_after(START))
 }
 
 #[inline]
@@ -45,13 +53,27 @@ pub(super) fn explain_refusal(decision: &Decision, text: &mut Text) {
 }
 
 /// The answer when no decision could be made.
-pub(crate) fn failed(error: &Error) -> Response<Bytes> {
+pub(crate) fn failed(error: &Error, is_for_openai: bool) -> Response<Bytes> {
     let (status, detail) = explain(error);
     let mut body = Text::new();
     body.push(status.canonical_reason().unwrap_or(""));
     body.push(r#"","status":"#).push(status.as_str());
-    body.push(r#","detail":""#).escaped(&detail).push(r#""}"#);
-    problem(status, body.body_after(r#"{"type":"about:blank","title":""#))
+    body.push(r#","detail":""#).escaped(&detail).push("\"");
+    if is_for_openai {
+        push_openai_error(&mut body, status, |message| _ = message.escaped(&detail));
+    }
+    problem(status, body.push("}").body_after(r#"{"type":"about:blank","title":""#))
+}
+
+/// Adds the only member that OpenAI's clients read.
+fn push_openai_error(body: &mut Text, status: StatusCode, push_message: impl FnOnce(&mut Text)) {
+    let (kind, code) = match status {
+        StatusCode::TOO_MANY_REQUESTS => ("rate_limit_error", "rate_limit_exceeded"),
+        StatusCode::BAD_REQUEST => ("invalid_request_error", "invalid_request"),
+        _ => ("server_error", "rate_limiter_failed"),
+    };
+    push_message(body.push(r#","error":{"message":""#));
+    body.push(r#"","type":""#).push(kind).push(r#"","code":""#).push(code).push(r#""}"#);
 }
 
 /// The status and the detail for a client. Its own mistakes are spelled out, and the server's go

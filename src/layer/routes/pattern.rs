@@ -5,29 +5,25 @@ use std::fmt;
 use http::Method;
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-use super::readings::{INDEX, respell};
+use super::mistakes;
+use super::readings::INDEX;
+use super::segment::{Segment, WILDCARD_IS_LAST};
 use crate::Error;
 
 /// Any word is a method to HTTP, but a typing mistake here would leave a route unlimited.
 const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY PURGE \
                        PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT SEARCH";
 const MAX_PATTERN: usize = 1024;
-/// matchit panics past this.
+/// As in axum.
 const MAX_PARAMETERS: usize = 25;
 
 pub(crate) struct Pattern {
     method: Option<Method>,
     segments: Vec<Segment>,
+    /// The same, as they stand in a path that has been cleaned.
+    cleaned_segments: Vec<Segment>,
     shape: String,
     text: String,
-}
-
-/// What stands between two slashes.
-#[derive(Clone, PartialEq)]
-pub(super) enum Segment {
-    Literal(String),
-    Parameter { prefix: String, name: String, suffix: String },
-    Wildcard { prefix: String, name: String },
 }
 
 impl Pattern {
@@ -46,11 +42,11 @@ impl Pattern {
         };
         // Clients encode what is not ASCII.
         let path = utf8_percent_encode(path, CONTROLS).to_string();
-        check_syntax(&path)?;
-        let segments = path[1..].split('/').map(Segment::parse).collect::<Result<Vec<_>, _>>()?;
-        let shape = segments.iter().map(|segment| segment.respelled().shape()).collect();
+        let segments = parse_path(&path)?;
+        let cleaned_segments: Vec<_> = segments.iter().map(Segment::respelled).collect();
+        let shape = cleaned_segments.iter().map(Segment::shape).collect();
         let text = method.as_ref().map_or(path.clone(), |method| format!("{method} {path}"));
-        Ok(Self { method, segments, shape, text })
+        Ok(Self { method, segments, cleaned_segments, shape, text })
     }
 
     /// The pattern in its usual spelling.
@@ -61,12 +57,16 @@ impl Pattern {
     /// Equal for patterns that match the same requests. The key `route` is made of this, so changing its
     /// form would lose that history.
     pub(crate) fn identity(&self) -> (&str, &str) {
-        (self.method.as_ref().map_or("", Method::as_str), &self.shape)
+        (self.method().map_or("", Method::as_str), &self.shape)
     }
 
     /// Of two patterns that match a request, the greater is the more specific.
     pub(crate) fn specificity(&self, method: &Method) -> (&str, Option<u8>) {
         (&self.shape, self.rank(method))
+    }
+
+    pub(super) fn method(&self) -> Option<&Method> {
+        self.method.as_ref()
     }
 
     /// How closely the pattern's method covers `method`, if it does.
@@ -84,16 +84,17 @@ impl Pattern {
         &self.segments
     }
 
+    pub(super) fn cleaned_segments(&self) -> &[Segment] {
+        &self.cleaned_segments
+    }
+
     pub(super) fn last_segment(&self) -> &Segment {
         &self.segments[self.segments.len() - 1]
     }
 
     /// The names of its parameters and its wildcard, in order.
     pub(crate) fn parameters(&self) -> impl Iterator<Item = &str> {
-        self.segments.iter().filter_map(|segment| match segment {
-            Segment::Literal(_) => None,
-            Segment::Parameter { name, .. } | Segment::Wildcard { name, .. } => Some(name.as_str()),
-        })
+        self.segments.iter().filter_map(Segment::name)
     }
 
     /// What the parameter `wanted` holds in a `path` that matches, still encoded.
@@ -118,7 +119,7 @@ impl Pattern {
     /// A request that matches this pattern, and as few others as may be.
     #[cfg(feature = "serde")]
     pub(crate) fn example(&self) -> (Method, String) {
-        let path = self.segments.iter().map(|segment| match segment.respelled() {
+        let path = self.cleaned_segments.iter().map(|segment| match segment {
             Segment::Literal(text) => format!("/{text}"),
             Segment::Parameter { prefix, suffix, .. } => format!("/{prefix}~{suffix}"),
             Segment::Wildcard { prefix, .. } => format!("/{prefix}~/~"),
@@ -133,49 +134,6 @@ impl fmt::Debug for Pattern {
     }
 }
 
-impl Segment {
-    /// Reads a segment of a path that has passed [`check_syntax`].
-    fn parse(text: &str) -> Result<Self, String> {
-        let unescaped = |text: &str| text.replace("{{", "{").replace("}}", "}");
-        let Some(start) = text.replace("{{", "__").find('{') else {
-            return Ok(Self::Literal(unescaped(text)));
-        };
-        let (name, suffix) = text[start + 1..].split_once('}').unwrap_or_default();
-        let (prefix, suffix) = (unescaped(&text[..start]), unescaped(suffix));
-        if name.contains(':') {
-            return Err("a parameter takes no type or regular expression".into());
-        }
-        Ok(match name.strip_prefix('*') {
-            Some(name) => Self::Wildcard { prefix, name: name.into() },
-            None => Self::Parameter { prefix, name: name.into(), suffix },
-        })
-    }
-
-    /// The segment as it stands in a path that has been cleaned.
-    pub(super) fn respelled(&self) -> Self {
-        match self {
-            Self::Literal(text) => Self::Literal(respell(text)),
-            Self::Parameter { prefix, name, suffix } => Self::Parameter {
-                prefix: respell(prefix),
-                name: name.clone(),
-                suffix: respell(suffix),
-            },
-            Self::Wildcard { prefix, name } => {
-                Self::Wildcard { prefix: respell(prefix), name: name.clone() }
-            }
-        }
-    }
-
-    /// The segment without its name. A wildcard sorts below a parameter, and that below any text.
-    fn shape(&self) -> String {
-        match self {
-            Self::Literal(text) => format!("/{text}"),
-            Self::Parameter { prefix, suffix, .. } => format!("/{prefix}\u{1}{suffix}\u{2}"),
-            Self::Wildcard { prefix, .. } => format!("/{prefix}\u{0}"),
-        }
-    }
-}
-
 fn parse_method(word: &str) -> Result<Method, String> {
     let known = METHODS.split(' ').find(|method| method.eq_ignore_ascii_case(word));
     let method = known.and_then(|method| method.parse().ok());
@@ -184,22 +142,19 @@ fn parse_method(word: &str) -> Result<Method, String> {
     })
 }
 
-fn check_syntax(path: &str) -> Result<(), String> {
-    if !path.starts_with('/') {
-        return Err("the path must start with `/`".into());
-    }
+fn parse_path(path: &str) -> Result<Vec<Segment>, String> {
+    let path = path.strip_prefix('/').ok_or("the path must start with `/`")?;
     if path.contains(['?', '#']) {
         return Err("only the path is matched, not a query or a fragment".into());
     }
-    let has_bare_star = path.matches('*').count() > path.matches("{*").count();
-    if path.contains("/:") || path.contains('<') || has_bare_star {
-        return Err("write a parameter as `{name}` and a wildcard as `{*name}`".into());
+    let texts: Vec<_> = path.split('/').collect();
+    let segments = texts.iter().map(|text| Segment::parse(text)).collect::<Result<Vec<_>, _>>()?;
+    mistakes::check(&texts, &segments)?;
+    if segments.iter().rev().skip(1).any(Segment::is_wildcard) {
+        return Err(WILDCARD_IS_LAST.into());
     }
-    if path.matches('{').count() > MAX_PARAMETERS {
+    if segments.iter().filter_map(Segment::name).count() > MAX_PARAMETERS {
         return Err(format!("a pattern has at most {MAX_PARAMETERS} parameters"));
     }
-    // This is axum's router, so the two agree on what a pattern is.
-    matchit::Router::new().insert(path, ()).map_err(|error| {
-        format!("{error}; write a parameter as `/{{name}}`, and a wildcard last, as `/{{*name}}`")
-    })
+    Ok(segments)
 }

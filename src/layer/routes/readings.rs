@@ -7,7 +7,7 @@
 
 use std::borrow::Cow;
 
-use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
+use percent_encoding::{percent_decode_str, percent_encode_byte};
 
 use crate::{Error, ErrorKind};
 
@@ -18,20 +18,24 @@ const MAX_PATH: usize = 16 << 10;
 /// The most segments that a router is taken to strip before it hands over to a nested service.
 const MAX_PREFIX: usize = 8;
 
-/// What a cleaned segment has in percent-encoding, beside all that is not ASCII.
-const ENCODED: &AsciiSet = &CONTROLS
-    .add(b' ')
-    .add(b'"')
-    .add(b'#')
-    .add(b'%')
-    .add(b'/')
-    .add(b'<')
-    .add(b'>')
-    .add(b'?')
-    .add(b'\\')
-    .add(b'`')
-    .add(b'{')
-    .add(b'}');
+/// Each reading costs about what a plain path of its length does, so their number is bounded, and so
+/// is their length in all: a multiple of the path's own, and some more. Real paths have up to four.
+const MAX_READINGS: usize = 16;
+const MAX_GROWTH: usize = 4;
+const SPARE_BYTES: usize = 1 << 10;
+
+/// Whether a cleaned segment has this byte as it is, and not in percent-encoding.
+const IS_UNENCODED: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], b'!');
+    while byte <= b'~' {
+        table[byte as usize] = !matches!(
+            byte,
+            b'"' | b'#' | b'%' | b'/' | b'<' | b'>' | b'?' | b'\\' | b'`' | b'{' | b'}'
+        );
+        byte += 1;
+    }
+    table
+};
 
 /// The readings of `path` that differ from it. Most paths have none.
 #[inline]
@@ -76,77 +80,134 @@ fn clean(path: &str) -> Result<Vec<String>, Error> {
         let message = "the path is longer than 16 KiB, and is encoded or has `.` or `//` in it";
         return Err(Error::new(ErrorKind::InvalidKey, message));
     }
+    let mut readings =
+        Readings { path, room: MAX_GROWTH * path.len() + SPARE_BYTES, found: Vec::new() };
+    let respelled = respell(path);
+    readings.add_respelled(&respelled)?;
+    if path.starts_with("//") || path.ends_with("//") {
+        readings.add_respelled(&trim(&respelled))?;
+        readings.add(&trim(path), "")?;
+    }
+    Ok(readings.found)
+}
+
+/// The path with one slash for those that it starts with, and one for those that it ends with.
+fn trim(path: &str) -> String {
     let inner = path.trim_matches('/');
     let end = if path.ends_with('/') && !inner.is_empty() { "/" } else { "" };
-    let trimmed = ["/", inner, end].concat();
+    ["/", inner, end].concat()
+}
 
-    let mut readings = Vec::new();
-    let mut add = |reading: String| {
-        if reading != path && !readings.contains(&reading) {
-            readings.push(reading);
+struct Readings<'a> {
+    path: &'a str,
+    /// The bytes that further readings may take.
+    room: usize,
+    found: Vec<String>,
+}
+
+impl Readings<'_> {
+    /// Adds the reading that these two parts make, unless it is known.
+    fn add(&mut self, start: &str, end: &str) -> Result<(), Error> {
+        let is_same = |known: &str| {
+            known.len() == start.len() + end.len() && known.strip_prefix(start) == Some(end)
+        };
+        if is_same(self.path) || self.found.iter().any(|known| is_same(known)) {
+            return Ok(());
         }
-    };
-    for path in [path, &trimmed].into_iter().take(if trimmed == path { 1 } else { 2 }) {
-        let mut decoded = String::with_capacity(path.len());
-        for segment in path.split('/').skip(1) {
-            decoded.push('/');
-            push_respelled(&mut decoded, segment);
+        if self.found.len() == MAX_READINGS || self.room < start.len() + end.len() {
+            let message =
+                "the path can be read in too many ways; leave `//`, `/.` and `/..` out of it";
+            return Err(Error::new(ErrorKind::InvalidKey, message));
         }
-        if has_odd_segment(&decoded) {
-            for (prefix_end, _) in decoded.match_indices('/').take(MAX_PREFIX + 1) {
-                let (prefix, rest) = decoded.split_at(prefix_end);
-                let rest = decode_slashes(rest);
-                add([prefix, &flatten(&rest)].concat());
-                // What a handler sees in a wildcard.
-                add([prefix, &rest].concat());
-            }
-        }
-        add(decoded);
+        self.room -= start.len() + end.len();
+        self.found.push([start, end].concat());
+        Ok(())
     }
-    add(trimmed);
-    Ok(readings)
+
+    fn add_respelled(&mut self, path: &str) -> Result<(), Error> {
+        if ["//", "/.", "%2F", "%5C"].iter().any(|odd| path.contains(odd)) {
+            self.add_for_each_prefix(path)?;
+        }
+        self.add(path, "")
+    }
+
+    /// Adds what a nested service makes of `path`, for each prefix that a router may have taken off.
+    /// It goes from the longest prefix to none, so that each part of the path is read once.
+    fn add_for_each_prefix(&mut self, path: &str) -> Result<(), Error> {
+        let prefix_ends: Vec<_> = path.match_indices('/').take(MAX_PREFIX + 1).collect();
+        // What a handler sees in a wildcard, and what a file server does.
+        let (mut decoded, mut flat) = (String::new(), Flattened::default());
+        let mut read_from = path.len();
+        for (prefix_end, _) in prefix_ends.into_iter().rev() {
+            let part = decode_slashes(&path[prefix_end..read_from]);
+            decoded.insert_str(0, &part);
+            flat.prepend(&part);
+            self.add(&path[..prefix_end], &flat.path)?;
+            self.add(&path[..prefix_end], &decoded)?;
+            read_from = prefix_end;
+        }
+        Ok(())
+    }
 }
 
-/// The canonical percent-encoding of a segment.
-pub(super) fn respell(segment: &str) -> String {
-    let mut respelled = String::new();
-    push_respelled(&mut respelled, segment);
+/// The end of a path without its empty and dot segments, as a file system reads it.
+#[derive(Default)]
+struct Flattened {
+    path: String,
+    /// The `..` segments that have not yet met the segment that they undo.
+    steps_up: usize,
+}
+
+impl Flattened {
+    /// `part` starts with a slash.
+    fn prepend(&mut self, part: &str) {
+        if self.path.is_empty() && ["/", "/.", "/.."].iter().any(|end| part.ends_with(end)) {
+            self.path.push('/');
+        }
+        // Each run of kept segments, from the last.
+        let (mut kept, mut run_end, mut end) = (Vec::new(), part.len(), part.len());
+        for segment in part.as_bytes()[1..].rsplit(|&byte| byte == b'/') {
+            let start = end - segment.len() - 1;
+            let is_name = !matches!(segment, b"" | b"." | b"..");
+            if !is_name || self.steps_up > 0 {
+                self.steps_up =
+                    self.steps_up + usize::from(segment == b"..") - usize::from(is_name);
+                kept.extend(Some(&part[end..run_end]).filter(|run| !run.is_empty()));
+                run_end = start;
+            }
+            end = start;
+        }
+        kept.push(&part[..run_end]);
+        self.path.insert_str(0, &kept.into_iter().rev().collect::<String>());
+    }
+}
+
+/// The canonical percent-encoding of each segment of `path`.
+pub(super) fn respell(path: &str) -> String {
+    let (mut respelled, mut rest) = (String::with_capacity(path.len()), path.as_bytes());
+    let digit = |digit: &u8| char::from(*digit).to_digit(16);
+    while let [first, after @ ..] = rest {
+        let escaped = match rest {
+            [b'%', high, low, ..] => digit(high).zip(digit(low)),
+            _ => None,
+        };
+        let byte;
+        (byte, rest) =
+            escaped.map_or((*first, after), |(high, low)| ((high << 4 | low) as u8, &after[2..]));
+        if IS_UNENCODED[usize::from(byte)] || *first == b'/' {
+            respelled.push(byte.into());
+        } else {
+            respelled += percent_encode_byte(byte);
+        }
+    }
     respelled
-}
-
-fn push_respelled(path: &mut String, segment: &str) {
-    path.extend(percent_encode(&decode(segment), ENCODED));
 }
 
 pub(crate) fn decode(text: &str) -> Cow<'_, [u8]> {
     percent_decode_str(text).into()
 }
 
-/// Whether a respelled path might have an empty or a dot segment, or a slash inside one.
-fn has_odd_segment(path: &str) -> bool {
-    let is_odd = |rest: &[u8]| {
-        matches!(rest, [b'/', b'/' | b'.', ..] | [b'%', b'2', b'F', ..] | [b'%', b'5', b'C', ..])
-    };
-    (0..path.len()).any(|at| is_odd(&path.as_bytes()[at..]))
-}
-
 fn decode_slashes(path: &str) -> String {
-    let path = path.replace("%2F", "/");
+    let path = if path.contains("%2F") { path.replace("%2F", "/") } else { path.into() };
     if std::path::is_separator('\\') { path.replace("%5C", "/") } else { path }
-}
-
-/// The path without its empty and dot segments, as a file system reads it.
-fn flatten(path: &str) -> String {
-    let mut kept = vec![""];
-    for segment in path.split('/') {
-        match segment {
-            "" | "." => {}
-            ".." => kept.truncate((kept.len() - 1).max(1)),
-            name => kept.push(name),
-        }
-    }
-    if matches!(path.rsplit('/').next(), Some("" | "." | "..")) {
-        kept.push("");
-    }
-    kept.join("/")
 }

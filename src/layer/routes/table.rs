@@ -1,6 +1,6 @@
 //! Finds the routes that match a path, in a time that does not grow with their number.
 //!
-//! A router such as matchit gives one match. Here each limit needs its own best one, and the
+//! A router gives one match. Here each limit needs its own best one, and the
 //! patterns of different limits overlap freely.
 
 use std::fmt;
@@ -8,9 +8,12 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use http::Method;
+use http::request::Parts;
 
-use super::pattern::{Pattern, Segment};
+use super::matched::has_own_route;
+use super::pattern::Pattern;
 use super::readings::INDEX;
+use super::segment::Segment;
 use crate::few::Few;
 
 #[derive(Clone)]
@@ -47,9 +50,8 @@ impl<T> FromIterator<Route<T>> for Table<T> {
         let (routes, mut root) = (Vec::from_iter(routes), Node::default());
         for (route_index, Route { pattern, .. }) in routes.iter().enumerate() {
             root.insert(pattern.segments(), route_index);
-            let respelled: Vec<_> = pattern.segments().iter().map(Segment::respelled).collect();
-            if respelled != pattern.segments() {
-                root.insert(&respelled, route_index);
+            if pattern.cleaned_segments() != pattern.segments() {
+                root.insert(pattern.cleaned_segments(), route_index);
             }
         }
         let has_folders = routes.iter().any(Route::is_folder);
@@ -100,43 +102,43 @@ impl<T> Table<T> {
     #[inline]
     pub(crate) fn find_slash_variants(
         &self,
-        method: &Method,
+        request: &Parts,
         path: &str,
         found: &[&Route<T>],
     ) -> Few<&Route<T>> {
         match path.strip_suffix('/') {
             Some(trimmed) if !self.routes.is_empty() => {
-                self.find_for_folder(method, trimmed, found)
+                self.find_for_folder(request, trimmed, found)
             }
             None if self.has_folders => {
-                let variants = self.find(method, &[path, "/"].concat());
+                let variants = self.find(&request.method, &[path, "/"].concat());
                 variants.iter().copied().filter(|route| route.is_folder()).collect()
             }
             _ => Few::Empty,
         }
     }
 
-    fn find_for_folder(&self, method: &Method, path: &str, found: &[&Route<T>]) -> Few<&Route<T>> {
-        let trimmed = self.find(method, path);
+    fn find_for_folder(&self, request: &Parts, path: &str, found: &[&Route<T>]) -> Few<&Route<T>> {
+        let trimmed = self.find(&request.method, path);
         // Skip wildcards: one that applies has already matched the path with its slash.
         let trimmed = trimmed.iter().filter(|route| !route.is_wildcard());
 
-        let index = self.find(method, &[path, "/", INDEX].concat());
+        let index = self.find(&request.method, &[path, "/", INDEX].concat());
         let names_folder = |owner| found.iter().any(|it| it.owner == owner && !it.is_wildcard());
         let index = index.iter().filter(|route| match route.pattern.last_segment() {
             // `/users/` is not the user `index.html`.
             Segment::Parameter { .. } => false,
             Segment::Literal(_) => true,
-            Segment::Wildcard { .. } => !names_folder(route.owner),
+            Segment::Wildcard { .. } => !names_folder(route.owner) && !has_own_route(request),
         });
         let is_new = |route: &&Route<T>| !found.iter().any(|it| std::ptr::eq(*it, *route));
         trimmed.chain(index).copied().filter(is_new).collect()
     }
 
     /// The routes that are found for `path`, and then those nearby.
-    pub(crate) fn find_with_slash_variants(&self, method: &Method, path: &str) -> Few<&Route<T>> {
-        let found = self.find(method, path);
-        let variants = self.find_slash_variants(method, path, &found);
+    pub(crate) fn find_with_slash_variants(&self, request: &Parts, path: &str) -> Few<&Route<T>> {
+        let found = self.find(&request.method, path);
+        let variants = self.find_slash_variants(request, path, &found);
         found.iter().chain(&*variants).copied().collect()
     }
 }
@@ -160,7 +162,7 @@ impl<T> Route<T> {
     }
 
     fn is_wildcard(&self) -> bool {
-        matches!(self.pattern.last_segment(), Segment::Wildcard { .. })
+        self.pattern.last_segment().is_wildcard()
     }
 }
 

@@ -118,7 +118,7 @@ impl KeyExtractor for RouteOf {
         #[cfg(not(feature = "axum"))]
         let matched = Key::from("");
 
-        let routes = self.0.find_with_slash_variants(&request.method, request.uri.path());
+        let routes = self.0.find_with_slash_variants(request, request.uri.path());
         let best = routes.iter().max_by_key(|route| route.pattern.specificity(&request.method));
         Ok(best.map_or(matched, |route| (route.pattern.identity(), matched).into()))
     }

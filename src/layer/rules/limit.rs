@@ -12,6 +12,7 @@ use super::key::{self, Extractor, KeyPart};
 use super::value::{Flaw, Value};
 use crate::layer::hooks::Hook;
 use crate::layer::member::Member;
+use crate::layer::routes::overlap::{covers, overlaps};
 use crate::layer::routes::{Pattern, Table};
 use crate::{Limiter, Quota};
 
@@ -64,16 +65,17 @@ impl Limit {
             routes => read_routes(routes),
         })?;
         let routes = routes.unwrap_or_default();
-        let except = fields.optional("except", read_routes)?;
+        let except = fields.optional("except", |except| read_except(except, &routes))?;
+        let scope = (&routes[..], except.as_deref().unwrap_or_default());
         Ok(Self {
             name: fields.required("name", NAME, read_name)?.to_owned(),
-            except: except.map(Table::of_patterns),
             key: fields.required("key", key::EXAMPLE, |value| key::read(value, &routes))?,
             quota: fields.required("quota", QUOTA, read_quota)?,
             plans: fields.optional("plans", read_plans)?.unwrap_or_default(),
-            cost: fields.optional("cost", read_cost)?,
+            cost: fields.optional("cost", |cost| read_cost(cost, scope))?,
             refund: fields.optional("refund", read_statuses)?.unwrap_or_default(),
             dry_run: fields.optional("dry_run", Value::boolean)?.unwrap_or(false),
+            except: except.map(Table::of_patterns),
             routes,
         })
     }
@@ -97,7 +99,10 @@ impl Limit {
         let mut member = Member::new(limiter, extractor);
         member.routes = self.routes.iter().map(|route| (route.clone(), None)).collect();
         (member.routes_only, member.dry_run) = (!self.routes.is_empty(), self.dry_run);
-        member.keys_by_route = self.key.iter().any(|part| matches!(part, KeyPart::Route(_)));
+        member.route_key = self.key.iter().find_map(|part| match part {
+            KeyPart::Route(route) => Some(route.clone() as Extractor),
+            _ => None,
+        });
         if self.except.is_some() {
             member.skip_if = self.hook(|it, request: &request::Parts| {
                 it.excepts(&request.method, request.uri.path())
@@ -134,7 +139,7 @@ impl Limit {
             Some(Cost::Flat(cost)) => *cost,
             Some(Cost::ByRoute(costs)) => {
                 let found = costs.find(method, path);
-                let variants = costs.find_slash_variants(method, path, &found);
+                let variants = costs.find_slash_variants(request, path, &found);
                 let own = found.first().map_or(1, |route| route.value);
                 variants.iter().map(|route| route.value).fold(own, u64::max)
             }
@@ -148,6 +153,25 @@ fn read_name(name: &Value) -> Result<&str, Flaw> {
 
 fn read_routes(routes: &Value) -> Result<Vec<Arc<Pattern>>, Flaw> {
     routes.texts(ROUTE)?.into_iter().map(read_route).collect()
+}
+
+fn read_except(except: &Value, routes: &[Arc<Pattern>]) -> Result<Vec<Arc<Pattern>>, Flaw> {
+    let except = read_routes(except)?;
+    let everywhere;
+    let routes = if routes.is_empty() {
+        everywhere = [read_route("/")?, read_route("/{*rest}")?];
+        &everywhere
+    } else {
+        routes
+    };
+    if routes.iter().all(|route| except.iter().any(|except| covers(except, route))) {
+        return Err(
+            "it covers all of the limit's `routes`, so the limit could never apply; narrow \
+                    it, or remove the limit"
+                .into(),
+        );
+    }
+    Ok(except)
 }
 
 fn read_route(text: &str) -> Result<Arc<Pattern>, Flaw> {
@@ -172,7 +196,10 @@ fn read_plans(table: &Value) -> Result<BTreeMap<Plan, Quota>, Flaw> {
     Ok(plans)
 }
 
-fn read_cost(cost: &Value) -> Result<Cost, Flaw> {
+fn read_cost(
+    cost: &Value,
+    (routes, except): (&[Arc<Pattern>], &[Arc<Pattern>]),
+) -> Result<Cost, Flaw> {
     if let Value::Text(_) = cost {
         return cost.number(Quota::MAX_LIMIT).map(Cost::Flat);
     }
@@ -181,6 +208,20 @@ fn read_cost(cost: &Value) -> Result<Cost, Flaw> {
         let route = read_route(text)?;
         if costs.iter().any(|(earlier, _)| earlier.identity() == route.identity()) {
             return Err(format!("the route {text:?} is given twice; keep one"));
+        }
+        if !routes.is_empty() && !routes.iter().any(|own| overlaps(own, &route)) {
+            return Err(format!(
+                "the route {text:?} is outside the limit's `routes`, such as `{}`, so this cost \
+                 could never apply; write its path in full, or add it there",
+                routes[0].as_str(),
+            ));
+        }
+        if let Some(except) = except.iter().find(|except| covers(except, &route)) {
+            return Err(format!(
+                "the route {text:?} is left out by `{}` in `except`, so this cost could never \
+                 apply; remove one of the two",
+                except.as_str(),
+            ));
         }
         let cost =
             cost.number(Quota::MAX_LIMIT).map_err(|flaw| format!("route {text:?}: {flaw}"))?;

@@ -58,6 +58,7 @@ mod description;
 mod error;
 mod few;
 pub mod guide;
+mod heap;
 mod keys;
 mod layer;
 mod limiter;

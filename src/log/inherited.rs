@@ -5,6 +5,8 @@ use super::Log;
 use super::pages::Pages;
 use crate::Quota;
 use crate::decision::Tally;
+use crate::few::Few;
+use crate::heap::footprint;
 use crate::quota::{Nanos, Retention, Window};
 
 /// An upper bound on some evicted admissions, whose individual times are lost.
@@ -33,8 +35,9 @@ impl Summary {
 /// The most that a key can have held before it was evicted.
 pub(crate) struct EvictedBound {
     /// The oldest first.
-    parts: Box<[Summary]>,
-    banned_until: Option<Nanos>,
+    parts: Few<Summary>,
+    /// 0 if there is no ban.
+    banned_until: Nanos,
 }
 
 impl EvictedBound {
@@ -43,7 +46,9 @@ impl EvictedBound {
         parts.retain(|part| part.units > 0);
         parts.sort_by_key(|part| part.latest);
         let is_something = !parts.is_empty() || banned_until.is_some();
-        is_something.then(|| Self { parts: parts.into(), banned_until })
+        // A copy of the right size. Shrinking `parts` would leave a scrap of heap for each key.
+        let parts = parts.iter().copied().collect();
+        is_something.then(|| Self { parts, banned_until: banned_until.unwrap_or(0) })
     }
 
     fn total(&self) -> Summary {
@@ -63,12 +68,11 @@ pub(super) enum Inherited {
 
 impl Inherited {
     pub(super) fn heap_bytes(&self) -> usize {
-        size_of::<Self>()
-            + if let Self::Counted(EvictedBound { parts, .. }) = self {
-                size_of_val(&**parts)
-            } else {
-                0
-            }
+        let parts = match self {
+            Self::Counted(EvictedBound { parts: Few::Several(parts), .. }) => size_of_val(&**parts),
+            _ => 0,
+        };
+        footprint(size_of::<Self>()) + footprint(parts)
     }
 
     pub(super) fn after_reset(evicted_bound: &EvictedBound, now: Nanos) -> Self {
@@ -76,8 +80,8 @@ impl Inherited {
         let Summary { units, retention, .. } = evicted_bound.total();
         let until = now + 2 * retention;
         match evicted_bound.banned_until {
-            Some(ban_end) => Self::Reset { units: BAN_WEIGHT, until: until.max(ban_end) },
-            None => Self::Reset { units, until },
+            0 => Self::Reset { units, until },
+            ban_end => Self::Reset { units: BAN_WEIGHT, until: until.max(ban_end) },
         }
     }
 }
@@ -97,7 +101,7 @@ impl Log {
     /// Starts an empty log from `evicted_bound`.
     pub(crate) fn inherit(&mut self, evicted_bound: EvictedBound) {
         self.retention = Retention::all_exact(evicted_bound.total().retention);
-        self.ban(evicted_bound.banned_until.unwrap_or(0));
+        self.ban(evicted_bound.banned_until);
         self.extras.get_or_insert_default().inherited =
             Some(Box::new(Inherited::Counted(evicted_bound)));
     }

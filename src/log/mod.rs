@@ -23,6 +23,7 @@ use self::pages::Pages;
 use self::record::SHORT_LOG;
 use self::retention::PendingShrink;
 use crate::decision::Tally;
+use crate::heap::footprint;
 use crate::quota::{Nanos, Retention, Window};
 use crate::{Decision, Quota};
 
@@ -283,7 +284,8 @@ impl Log {
     pub(crate) fn heap_bytes(&self) -> usize {
         let extras = |extras: &Extras| {
             let inherited = extras.inherited.as_deref().map_or(0, Inherited::heap_bytes);
-            size_of::<Extras>() + extras.older.as_deref().map_or(0, Pages::heap_bytes) + inherited
+            let older = extras.older.as_deref().map_or(0, Pages::heap_bytes);
+            footprint(size_of::<Extras>()) + older + inherited
         };
         self.newest.heap_bytes() + self.extras.as_deref().map_or(0, extras)
     }

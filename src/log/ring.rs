@@ -1,3 +1,5 @@
+use crate::heap::footprint;
+
 /// A ring buffer of up to 65,535 numbers, whose first item is stored inline.
 ///
 /// One item needs no allocation, and most decisions read only the first, so they stay in the
@@ -27,7 +29,7 @@ impl Ring {
 
     #[inline]
     pub(super) fn heap_bytes(&self) -> usize {
-        size_of_val(&*self.rest)
+        footprint(size_of_val(&*self.rest))
     }
 
     /// Where the item at `index`, which is not the front, is in `rest`.

@@ -61,8 +61,8 @@ fn a_long_log_that_reuses_its_pages_counts_exactly_and_does_not_grow() {
 #[test]
 fn a_refund_returns_what_it_found_and_finds_nothing_twice() {
     let mut log = Log::default();
-    check(&mut log, &quota("9/s"), 1, 5);
-    check(&mut log, &quota("9/s"), 3, 6);
+    let _ = check(&mut log, &quota("9/s"), 1, 5);
+    let _ = check(&mut log, &quota("9/s"), 3, 6);
     assert_eq!([2, 2, 2].map(|cost| log.refund(log.stamp(6), cost, 7)), [2, 1, 0]);
 }
 
@@ -70,12 +70,12 @@ fn a_refund_returns_what_it_found_and_finds_nothing_twice() {
 fn one_check_under_a_higher_limit_keeps_more_units_exact() {
     let (mut log, low, high) = (Log::default(), quota("10/hour"), quota("60000/hour"));
     for quota in [low, low, high] {
-        check(&mut log, &quota, 1, 1);
+        let _ = check(&mut log, &quota, 1, 1);
     }
     assert!(log.exact_units(&quota("1/s")) >= 60_000);
 
     // A quota of the present length is not a former one, whatever its limit.
-    check(&mut log, &quota("9000000/s"), 1, 2);
+    let _ = check(&mut log, &quota("9000000/s"), 1, 2);
     assert_eq!(log.exact_units(&quota("1/s")), 1 << 16);
 }
 
@@ -111,7 +111,7 @@ fn inherited_units_expire_on_time_and_are_evicted_again_only_if_kept_longer() {
     let refusal = check(&mut log, &quota("5/min"), 1, 30 * SECOND);
     assert_eq!(refusal.retry_after(), Some(Duration::from_secs(40)));
     assert_eq!(log.summary().units, 0, "the shared counters still hold them");
-    check(&mut log, &quota("5/hour"), 1, 30 * SECOND);
+    let _ = check(&mut log, &quota("5/hour"), 1, 30 * SECOND);
     assert_eq!(log.summary().units, 5);
 }
 
@@ -119,7 +119,7 @@ fn inherited_units_expire_on_time_and_are_evicted_again_only_if_kept_longer() {
 fn a_logs_weight_counts_its_ban_and_its_pages() {
     let (mut log, quota) = (Log::default(), quota("9999/hour"));
     for now in 1..=2_049 + 256 {
-        check(&mut log, &quota, 1, now);
+        let _ = check(&mut log, &quota, 1, now);
     }
     log.refund(log.stamp(2_305), 1, 2_305);
     let Weight { entries, units, latest } = log.weight(2_305).unwrap();

@@ -30,8 +30,13 @@ fn axum_peer(extensions: &Extensions) -> Option<SocketAddr> {
 
 #[cfg(feature = "tonic")]
 fn tonic_peer(extensions: &Extensions) -> Option<SocketAddr> {
-    use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
+    use tokio::net::TcpStream;
+    use tokio_rustls::server::TlsStream;
+    use tonic::transport::server::{Connected, TcpConnectInfo};
 
-    let under_tls = || extensions.get::<TlsConnectInfo<TcpConnectInfo>>().map(|tls| tls.get_ref());
+    // This is `TlsConnectInfo`, whose name tonic exports only along with a crypto provider.
+    type UnderTls = <TlsStream<TcpStream> as Connected>::ConnectInfo;
+
+    let under_tls = || extensions.get().map(UnderTls::get_ref);
     extensions.get::<TcpConnectInfo>().or_else(under_tls)?.remote_addr()
 }

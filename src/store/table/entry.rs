@@ -2,11 +2,9 @@
 
 use std::hash::BuildHasher;
 
-use spin::mutex::SpinMutexGuard;
-
 use super::shard::Shard;
 use super::victims::EvictionTag;
-use super::{Expiring, Table};
+use super::{Expiring, Guard, Table};
 use crate::Error;
 use crate::log::{EvictedBound, NoRoom};
 use crate::quota::{Nanos, Window};
@@ -38,7 +36,7 @@ impl<V: Expiring> Table<V> {
     #[inline(always)]
     fn entry_in<'a>(
         &'a self,
-        mut shard: SpinMutexGuard<'a, Shard<V>>,
+        mut shard: Guard<'a, Shard<V>>,
         (id, hash): (LocalId, u64),
         reading: Nanos,
     ) -> Entry<'a, V> {
@@ -51,7 +49,8 @@ impl<V: Expiring> Table<V> {
         shard.evicted_bound(id.limiter, self.hasher.hash_one(id.bits))
     }
 
-    fn first_value(&self, shard: &Shard<V>, id: LocalId) -> V {
+    /// The value that an unknown key starts from.
+    pub(super) fn first_value(&self, shard: &Shard<V>, id: LocalId) -> V {
         let mut value = V::default();
         if let Some(evicted_bound) = self.evicted_bound(shard, id) {
             value.inherit(evicted_bound);
@@ -59,20 +58,21 @@ impl<V: Expiring> Table<V> {
         value
     }
 
-    /// The value that an unknown key starts from. This may move the shard's other keys.
-    pub(super) fn prepare_insert(
-        &self,
-        shard: &mut Shard<V>,
-        id: LocalId,
-        windows: &[Window],
-    ) -> V {
+    /// Gets a shard ready to take one more key. This may move or evict its other keys.
+    pub(super) fn prepare_insert(&self, shard: &mut Shard<V>, id: LocalId, windows: &[Window]) {
         if shard.growth() > 0 {
             self.track_size(shard, |shard| shard.sweep(SWEEP_PAUSE_PER_KEY, &self.hasher));
+        }
+        // At the cap, a full shard empties slots of its own, which takes no allocation. Without the
+        // margin, it would grow into the room that each eviction leaves, only to shrink at the next.
+        let margin = if shard.overflow_bytes() > 0 { self.max_bytes / 16 } else { 0 };
+        if shard.growth() > 0 && shard.len() > 0 && !self.may_grow(shard.growth() + margin) {
+            let keys = shard.len();
+            self.thin_out(shard, |shard| shard.len() < keys - keys / 16);
         }
         if shard.overflow_bytes() > 0 {
             self.track_size(shard, |shard| shard.track_windows(id.limiter, windows));
         }
-        self.first_value(shard, id)
     }
 
     pub(super) fn insert(
@@ -100,7 +100,7 @@ impl<V: Expiring> Table<V> {
 /// A key's place in a [`Table`], locked.
 pub(in crate::store) struct Entry<'a, V: Expiring> {
     table: &'a Table<V>,
-    shard: SpinMutexGuard<'a, Shard<V>>,
+    shard: Guard<'a, Shard<V>>,
     id: LocalId,
     at: Option<usize>,
     /// The time to judge at.
@@ -190,7 +190,8 @@ impl<V: Expiring> Entry<'_, V> {
         change: impl Fn(&mut V, Nanos) -> Result<R, NoRoom>,
     ) -> Result<R, NoRoom> {
         let (table, id) = (self.table, self.id);
-        let mut value = table.prepare_insert(&mut self.shard, id, windows);
+        table.prepare_insert(&mut self.shard, id, windows);
+        let mut value = table.first_value(&self.shard, id);
         let result = change(&mut value, self.now)?;
         if let Some(expiry) = value.tidy(self.now) {
             if !table.may_grow(self.shard.growth() + value.heap_bytes()) {

@@ -49,17 +49,19 @@ impl<V: Expiring> Table<V> {
         let now = locks.iter_mut().fold(reading, |now, shard| shard.advance_to(now));
 
         // Preparing and inserting can move keys, so neither happens while a value is out.
-        for GroupKey { value, id, windows, hash, lock, .. } in group.iter_mut() {
+        for GroupKey { id, windows, hash, lock, .. } in group.iter_mut() {
             let shard = &mut locks[*lock];
             shard.advance_to(now);
             if shard.find(*hash, id.bits).is_none() {
-                *value = self.prepare_insert(shard, *id, windows);
+                self.prepare_insert(shard, *id, windows);
             }
         }
         for GroupKey { value, id, hash, lock, held, .. } in group.iter_mut() {
             if let Some(at) = locks[*lock].find(*hash, id.bits) {
                 std::mem::swap(value, locks[*lock].value(at));
                 *held = Some((at, value.heap_bytes()));
+            } else {
+                *value = self.first_value(&locks[*lock], *id);
             }
         }
         let result = change(&mut group, now);

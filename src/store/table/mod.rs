@@ -10,6 +10,7 @@ mod period;
 mod shard;
 mod short_window;
 mod sketch;
+mod slack;
 mod value;
 mod victims;
 
@@ -20,6 +21,7 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 pub(super) use self::entry::Entry;
 use self::shard::Shard;
+use self::slack::Slack;
 pub(super) use self::value::Expiring;
 use crate::quota::Nanos;
 use crate::telemetry::{self, Throttle};
@@ -51,12 +53,14 @@ pub(super) struct Table<V: Expiring> {
     /// The memory of keys and values, which stays within `max_bytes`.
     bytes: Padded<AtomicUsize>,
     overflow_bytes: AtomicUsize,
+    slack: Slack,
     full_warning: Throttle,
 }
 
 /// A spin lock that yields when contended, since it is held for nanoseconds. A sleeping lock needs
 /// a second atomic write to unlock, and is a third slower on a contended key.
 pub(super) type Lock<T> = SpinMutex<T, spin::Yield>;
+pub(super) type Guard<'a, T> = SpinMutexGuard<'a, T, spin::Yield>;
 
 /// Aligns to a cache line, to avoid false sharing.
 #[repr(align(64))]
@@ -75,6 +79,7 @@ impl<V: Expiring> Table<V> {
             next_to_evict: AtomicUsize::new(0),
             bytes: Padded(AtomicUsize::new(0)),
             overflow_bytes: AtomicUsize::new(0),
+            slack: Slack::default(),
             full_warning: Throttle::default(),
         }
     }
@@ -102,7 +107,7 @@ impl<V: Expiring> Table<V> {
     }
 
     #[inline]
-    fn lock(&self, number: usize) -> SpinMutexGuard<'_, Shard<V>> {
+    fn lock(&self, number: usize) -> Guard<'_, Shard<V>> {
         self.shards[self.shard_index(number)].0.lock()
     }
 
@@ -130,11 +135,13 @@ impl<V: Expiring> Table<V> {
         if self.next_sweep.compare_exchange(claimed, end * turn, Relaxed, Relaxed).is_err() {
             return;
         }
+        let before = self.bytes();
         for _ in first..end {
             let mut shard = self.lock(self.next_to_sweep.fetch_add(1, Relaxed));
             shard.advance_to(now);
             self.track_size(&mut shard, |shard| shard.sweep(0, &self.hasher));
         }
+        self.slack.swept(before, self.bytes());
     }
 
     /// Evicts until the table is within the cap again, after a change that ignored it.
@@ -148,30 +155,41 @@ impl<V: Expiring> Table<V> {
     fn make_room(&self, now: Nanos) -> Result<(), Error> {
         let first = self.next_to_evict.fetch_add(1, Relaxed);
         let mut shards = (0..self.shards.len()).map(|step| first.wrapping_add(step));
-        let Some(evicted) = shards.find_map(|index| self.make_room_in(index, now)) else {
-            let message = "the rate limiter's memory cap is too small for one key, or for the keys \
-                           in flight; raise `max_bytes`";
-            return Err(Error::new(ErrorKind::StoreFull, message));
-        };
+        if shards.any(|index| self.make_room_in(index, now)) {
+            return Ok(());
+        }
+        let message = "the rate limiter's memory cap is too small for one key, or for the keys in \
+                       flight; raise `max_bytes`";
+        Err(Error::new(ErrorKind::StoreFull, message))
+    }
+
+    /// Returns whether it has freed anything.
+    fn make_room_in(&self, index: usize, now: Nanos) -> bool {
+        let mut shard = self.lock(index);
+        let (keys, bytes) = (shard.len(), shard.bytes());
+        if keys == 0 {
+            return false;
+        }
+        shard.advance_to(now);
+        let is_enough = |shard: &Shard<V>| shard.bytes() <= bytes - bytes / 16;
+        self.thin_out(&mut shard, is_enough);
+        if !is_enough(&shard) {
+            self.track_size(&mut shard, |shard| shard.shrink(&self.hasher));
+        }
+        self.slack.evicted(bytes.saturating_sub(shard.bytes()));
+        shard.len() < keys || shard.bytes() < bytes
+    }
+
+    /// Drops a shard's expired keys, and evicts live ones unless that `is_enough`.
+    fn thin_out(&self, shard: &mut Shard<V>, is_enough: impl Fn(&Shard<V>) -> bool) {
+        let max_overflow_bytes = self.max_bytes / OVERFLOW_SHARE / self.shards.len();
+        let evicted = self.track_size(shard, |shard| {
+            shard.sweep(0, &self.hasher);
+            if is_enough(shard) { 0 } else { shard.evict(max_overflow_bytes, &self.hasher) }
+        });
         if evicted > 0 {
             self.report_evictions(evicted);
         }
-        Ok(())
-    }
-
-    /// Returns how many keys were evicted, or `None` if nothing was freed.
-    fn make_room_in(&self, index: usize, now: Nanos) -> Option<usize> {
-        let mut shard = Some(self.lock(index)).filter(|shard| shard.len() > 0)?;
-        shard.advance_to(now);
-        let max_overflow_bytes = self.max_bytes / OVERFLOW_SHARE / self.shards.len();
-        self.track_size(&mut shard, |shard| {
-            // Drop expired keys first. Evict live ones only if that frees less than a sixteenth.
-            let before = shard.bytes();
-            shard.sweep(0, &self.hasher);
-            let is_enough = shard.bytes() <= before - before / 16;
-            let evicted = if is_enough { 0 } else { shard.evict(max_overflow_bytes, &self.hasher) };
-            (evicted > 0 || shard.bytes() < before).then_some(evicted)
-        })
     }
 
     fn report_evictions(&self, keys: usize) {

@@ -14,7 +14,7 @@ use crate::store::id::LimiterTag;
 /// A hash table with linear probing. Library tables double in size, and so can be half empty at 64
 /// bytes a slot. This one grows by a sixth, and usually finds a key with one cache miss.
 ///
-/// Keys leave only in a sweep or an eviction, which rebuild the table, so it needs no tombstones.
+/// Keys leave only in a sweep or an eviction, which close the gaps, so it needs no tombstones.
 pub(super) struct Shard<V> {
     slots: Box<[Slot<V>]>,
     /// The latest time that anything here was judged at.
@@ -176,7 +176,7 @@ impl<V: Expiring> Shard<V> {
         if now < self.next_expiry || now - self.last_sweep < pause_per_key * self.len as Nanos {
             return;
         }
-        let len_before = self.len;
+        let (len_before, empty) = (self.len, self.first_empty());
         (self.last_sweep, self.value_bytes) = (now, 0);
         self.next_expiry = self.overflow.tidy(now).unwrap_or(Nanos::MAX);
         for slot in self.slots.iter_mut().filter(|slot| slot.id != EMPTY) {
@@ -189,17 +189,18 @@ impl<V: Expiring> Shard<V> {
             }
         }
         if self.len < len_before {
-            self.compact(hasher);
+            self.close_gaps(empty, hasher);
         }
     }
 
     /// Moves the lightest keys to the shared counters, and returns how many. A sweep comes first.
     pub(super) fn evict(&mut self, max_overflow_bytes: usize, hasher: &RandomState) -> usize {
         let held = self.slots.iter().enumerate().filter(|(_, slot)| slot.id != EMPTY);
-        let candidates = held.filter_map(|(at, slot)| {
+        let mut candidates = Vec::with_capacity(self.len);
+        candidates.extend(held.filter_map(|(at, slot)| {
             Some(Candidate { at, tag: self.tags[at], weight: slot.value.weight(self.latest)? })
-        });
-        let victims = victims::choose(candidates.collect());
+        }));
+        let (victims, empty) = (victims::choose(candidates), self.first_empty());
         for &Candidate { at, tag, .. } in &victims {
             let Slot { id, value } = std::mem::take(&mut self.slots[at]);
             self.value_bytes -= value.heap_bytes();
@@ -214,12 +215,38 @@ impl<V: Expiring> Shard<V> {
             }
         }
         self.len -= victims.len();
-        self.compact(hasher);
+        self.close_gaps(empty, hasher);
         victims.len()
     }
 
-    /// Closes the gaps that keys have left, which would end a probe too early.
-    fn compact(&mut self, hasher: &RandomState) {
-        self.rebuild(self.slots_for(self.len).min(self.slots.len()), hasher);
+    fn first_empty(&self) -> usize {
+        self.slots.iter().position(|slot| slot.id == EMPTY).unwrap_or(0)
+    }
+
+    /// Closes the gaps that keys have left, which would end a probe too early. The slot `empty` was
+    /// so before they left, and so no probe passes it.
+    ///
+    /// The slots are kept unless a sixth of them is spare. A new array at each eviction would leave
+    /// the heap full of holes that are just too small for the next.
+    fn close_gaps(&mut self, empty: usize, hasher: &RandomState) {
+        if self.slots_for(self.len) * 6 < self.slots.len() * 5 {
+            return self.shrink(hasher);
+        }
+        for at in (empty..self.slots.len()).chain(0..empty) {
+            let id = self.slots[at].id;
+            if id != EMPTY
+                && let Err(gap) = self.probe(hasher.hash_one(id), id)
+            {
+                self.slots.swap(at, gap);
+                self.tags.swap(at, gap);
+            }
+        }
+    }
+
+    /// Gives up the slots that the keys do not need.
+    pub(super) fn shrink(&mut self, hasher: &RandomState) {
+        if self.slots_for(self.len) < self.slots.len() {
+            self.rebuild(self.slots_for(self.len), hasher);
+        }
     }
 }

@@ -14,8 +14,6 @@ mod upkeep;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Once};
 
-use spin::mutex::SpinMutexGuard;
-
 use self::demand::Demand;
 use self::stock::{CachedAnswer, Fetch};
 use self::stocks::{Shard, Stocks};
@@ -24,6 +22,7 @@ use super::replica::Replica;
 use crate::quota::Nanos;
 use crate::store::fallback::LocalCheck;
 use crate::store::id::LocalId;
+use crate::store::table::Guard;
 use crate::store::{Check, Receipt, Reply};
 use crate::{Decision, Quota};
 
@@ -114,7 +113,7 @@ impl Prefetch {
     #[inline(never)]
     fn make_ticket(
         self: &Arc<Self>,
-        mut shard: SpinMutexGuard<'_, Shard>,
+        mut shard: Guard<'_, Shard>,
         &Check { log, quota, cost }: &Check<'_>,
         now: Nanos,
         period: Nanos,

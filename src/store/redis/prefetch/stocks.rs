@@ -4,13 +4,12 @@ use std::hash::BuildHasher;
 
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
-use spin::mutex::SpinMutexGuard;
 use tokio::sync::Notify;
 
 use super::stock::{CachedAnswer, Fetch, Stock};
 use crate::quota::Nanos;
 use crate::store::id::LocalId;
-use crate::store::table::{Lock, Padded};
+use crate::store::table::{Guard, Lock, Padded};
 
 const SHARDS: usize = 128;
 /// Further keys are checked on Redis until some of these have been idle for long enough.
@@ -40,12 +39,12 @@ impl Stocks {
     }
 
     #[inline]
-    pub(super) fn shard(&self, id: LocalId) -> SpinMutexGuard<'_, Shard> {
+    pub(super) fn shard(&self, id: LocalId) -> Guard<'_, Shard> {
         self.shards[self.hasher.hash_one(id.bits) as usize % SHARDS].0.lock()
     }
 
     /// Locks each in turn.
-    pub(super) fn shards(&self) -> impl Iterator<Item = SpinMutexGuard<'_, Shard>> {
+    pub(super) fn shards(&self) -> impl Iterator<Item = Guard<'_, Shard>> {
         self.shards.iter().map(|shard| shard.0.lock())
     }
 }

@@ -16,6 +16,7 @@ pages! {
     api: "api.md",
     changelog: "CHANGELOG.md",
     comparison: "comparison.md",
+    deploys: "deploys.md" needs "redis",
     design: "design.md",
     groups: "groups.md",
     guarantee: "guarantee.md",

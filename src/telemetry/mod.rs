@@ -7,6 +7,7 @@ mod with_metrics;
 #[cfg(not(feature = "metrics"))]
 mod without_metrics;
 
+use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -58,12 +59,38 @@ impl Default for Throttle {
 pub(crate) struct LostRefunds(Throttle);
 
 impl LostRefunds {
-    pub(crate) fn report(&self, cause: impl std::fmt::Display) {
-        refund_lost();
+    pub(crate) fn report(&self, cause: impl Display) {
+        refunds_lost(1);
         if let Some(refunds) = self.0.count(1) {
-            tracing::warn!(refunds, "a refund was lost, or a settlement or a ban: {cause}");
+            log_lost(refunds, cause);
         }
     }
+
+    /// Reports `count` more without throttling, since no later line will follow.
+    #[cfg(feature = "redis")]
+    pub(crate) fn report_last(&self, count: u64, cause: impl Display) {
+        self.report_held_back();
+        if count > 0 {
+            refunds_lost(count);
+            log_lost(count, cause);
+        }
+    }
+
+    fn report_held_back(&self) {
+        if let count @ 1.. = self.0.unreported.swap(0, Relaxed) {
+            log_lost(count, "these came after the last such line");
+        }
+    }
+}
+
+impl Drop for LostRefunds {
+    fn drop(&mut self) {
+        self.report_held_back();
+    }
+}
+
+fn log_lost(refunds: u64, cause: impl Display) {
+    tracing::warn!(refunds, "a refund was lost, or a settlement or a ban: {cause}");
 }
 
 /// How a charge has changed.

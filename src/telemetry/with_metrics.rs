@@ -228,8 +228,8 @@ pub(crate) fn keys_evicted(keys: usize) {
     metrics::counter!(EVICTED).increment(keys as u64);
 }
 
-pub(super) fn refund_lost() {
-    metrics::counter!(REFUNDS_LOST).increment(1);
+pub(super) fn refunds_lost(count: u64) {
+    metrics::counter!(REFUNDS_LOST).increment(count);
 }
 
 #[cfg(feature = "redis")]

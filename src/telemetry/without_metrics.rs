@@ -48,7 +48,7 @@ pub(crate) fn bytes_changed(_change: isize) {}
 
 pub(crate) fn keys_evicted(_keys: usize) {}
 
-pub(super) fn refund_lost() {}
+pub(super) fn refunds_lost(_count: u64) {}
 
 #[cfg(feature = "redis")]
 pub(crate) fn redis_log_lost() {}

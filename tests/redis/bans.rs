@@ -39,7 +39,7 @@ async fn a_ban_that_starts_in_an_outage_reaches_the_others_with_its_own_end() {
     let (mut server, clock) = (Server::start("").await, Clock::default());
     let open = || limiter(LOGINS, patient(&server.url()).clock(clock.reader()));
     let replicas = [open(), open()];
-    replicas[0].check(9).await.unwrap();
+    let _ = replicas[0].check(9).await.unwrap();
     server.kill();
     assert_eq!(admitted_at_once(&replicas[..1], 0, 5).await, 2);
     replicas[0].ban(1, secs(3_600)).await.unwrap();
@@ -100,7 +100,7 @@ async fn a_stored_ban_opens_whole() {
                           0000000000000000000000000000000100a493d6000000ffffffffffffff";
     let (server, clock) = (Server::start("").await, Clock::default());
     let limiter = limiter(LOGINS, strict(&server.url()).clock(clock.reader()));
-    limiter.check(0).await.unwrap();
+    let _ = limiter.check(0).await.unwrap();
     let bytes = (0..STORED.len()).step_by(2).map(|at| u8::from_str_radix(&STORED[at..at + 2], 16));
     let bytes: Vec<_> = bytes.map(Result::unwrap).collect();
     redis::cmd("SET").arg(&server.keys()[0]).arg(bytes).exec(&mut server.admin()).unwrap();

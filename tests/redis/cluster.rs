@@ -50,7 +50,7 @@ pub async fn cluster(config: &str) -> Vec<Server> {
     nodes
 }
 
-fn id(node: &Server) -> String {
+pub fn id(node: &Server) -> String {
     node.query("CLUSTER MYID")
 }
 

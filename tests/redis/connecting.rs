@@ -110,7 +110,7 @@ fn a_runtime_that_stalls_after_its_answers_holds_up_nobody_else() {
     let limiter = limiter("99/min", strict(&server.url()));
     let stalled: Vec<_> = (0..6).map(|_| one_thread()).collect();
     for runtime in &stalled {
-        busy.block_on(limiter.check("key")).unwrap();
+        let _ = busy.block_on(limiter.check("key")).unwrap();
         let answers = runtime.block_on(join_all((0..256).map(|key| limiter.check(key))));
         assert!(answers.iter().all(Result::is_ok));
     }

@@ -37,7 +37,7 @@ async fn each_kind_of_trouble_has_its_counter() {
     let exact = limiter("5/hour", strict(&relay.url));
     let charge = exact.charge("key", 1).await.unwrap();
     server.run("FLUSHALL");
-    exact.check("key").await.unwrap();
+    let _ = exact.check("key").await.unwrap();
     assert_eq!(moved(&recorder), [("redis_logs_lost_total".into(), 1)]);
 
     relay.lose_next_reply();

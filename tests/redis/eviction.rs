@@ -2,6 +2,7 @@
 
 use tower_sliding_window::{Limiter, OnFailure};
 
+use crate::relay::Relay;
 use crate::servers::{Server, admitted_at_once, default_store, limiter, manual_acl};
 use crate::support::{Clock, Logs, secs};
 
@@ -94,5 +95,28 @@ async fn a_removed_log_is_gone_only_if_the_server_says_that_it_never_evicts() {
         server.run("FLUSHALL");
         assert_eq!(admitted(&limiter, 0, 3).await, room);
         server.run("FLUSHALL");
+    }
+}
+
+#[tokio::test]
+async fn the_policy_is_read_where_scripts_may_not_run_info() {
+    let (logs, server) = (Logs::capture(tracing::Level::ERROR), Server::start("").await);
+    let relay = Relay::before(server.port);
+    // The changed script has another hash, so each run comes with its source.
+    relay.rewrite(|mut command| {
+        if command[0] == b"EVAL" {
+            command[1] = String::from_utf8_lossy(&command[1]).replace("'INFO'", "'AUTH'").into();
+        }
+        command
+    });
+    let limiter = limiter("2/day", default_store(&relay.url).timeout(secs(20)));
+    assert_eq!(admitted(&limiter, 0, 3).await, 2);
+    for (policy, room, lines) in [("noeviction", 2, 0), ("allkeys-lru", 0, 1)] {
+        server.run(&format!("CONFIG SET maxmemory-policy {policy}"));
+        server.run("FLUSHALL");
+        assert_eq!(
+            (admitted(&limiter, 0, 3).await, logs.count("has lost a live log")),
+            (room, lines)
+        );
     }
 }

@@ -190,7 +190,7 @@ async fn a_flushed_script_is_sent_again() {
 async fn every_key_has_a_ttl_that_covers_its_window() {
     let server = Server::start("").await;
     let limiter = limiter("1/hour", strict(&server.url()));
-    limiter.check("key").await.unwrap();
+    let _ = limiter.check("key").await.unwrap();
     let key = server.keys().remove(0);
     let ttl = || server.query::<i64>(&format!("PTTL {key}"));
     assert!((3_590_000..=3_601_101).contains(&ttl()));
@@ -205,7 +205,7 @@ async fn every_key_has_a_ttl_that_covers_its_window() {
     limiter.reset("key").await.unwrap();
     limiter.set_quota(quota("1/500ms"));
     let start = std::time::Instant::now();
-    limiter.check("key").await.unwrap();
+    let _ = limiter.check("key").await.unwrap();
     eventually("the key is gone", async || server.keys().is_empty()).await;
     assert!(start.elapsed() >= Duration::from_millis(500));
 }
@@ -213,14 +213,16 @@ async fn every_key_has_a_ttl_that_covers_its_window() {
 #[tokio::test]
 async fn a_busy_keys_ttl_covers_its_newest_entry_after_every_admission() {
     let server = Server::start("").await;
-    // The TTL is renewed once in 100 ms, and this goes on for several times that.
-    let limiter = limiter("1000000/1600ms", strict(&server.url()));
+    // The first TTL has 1.1 s to spare, so this goes on for over twice that. Few of the admissions
+    // rewrite the log, which would set the TTL anyway.
+    let limiter = limiter("1000000/hour @ 1m", strict(&server.url()));
     let (mut admin, start) = (server.admin(), std::time::Instant::now());
-    while start.elapsed() < Duration::from_millis(600) {
+    while start.elapsed() < Duration::from_millis(2_500) {
         let before = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
         assert!(limiter.check("key").await.unwrap().is_allowed());
         let expiry: u64 = redis::cmd("PEXPIRETIME").arg(server.keys()).query(&mut admin).unwrap();
-        assert!(expiry > before + 1_600, "the key ends {} ms early", before + 1_600 - expiry);
+        let needed = before + 3_660_000;
+        assert!(expiry > needed, "the key ends {} ms early", needed - expiry);
     }
 }
 
@@ -228,7 +230,7 @@ async fn a_busy_keys_ttl_covers_its_newest_entry_after_every_admission() {
 async fn waiting_checks_share_calls_and_a_flood_does_not_starve_other_keys() {
     let server = Server::start("").await;
     let limiter = limiter("5000/min", strict(&server.url()));
-    limiter.check("warm-up").await.unwrap();
+    let _ = limiter.check("warm-up").await.unwrap();
     server.run("CONFIG RESETSTAT");
     // The quiet key's call is queued last of all, but is answered among the first. The server is
     // frozen until then, so that the flood cannot be worked off as it arrives.
@@ -253,7 +255,7 @@ async fn waiting_checks_share_calls_and_a_flood_does_not_starve_other_keys() {
 async fn a_cancelled_wait_is_not_charged() {
     let server = Server::start("").await;
     let limiter = limiter("9/min", strict(&server.url()));
-    limiter.check("key").await.unwrap();
+    let _ = limiter.check("key").await.unwrap();
     server.signal("STOP");
     assert!(
         tokio::time::timeout(Duration::from_millis(50), limiter.acquire("key", 5)).await.is_err()

@@ -82,7 +82,7 @@ async fn print_sample() {
 async fn names_have_the_prefix_and_the_version_but_no_key_text() {
     let server = Server::start("").await;
     let store = strict(&server.url()).prefix("shop:");
-    Limiter::with_store("a:{b} *", quota("1/min"), store).check("s3cret").await.unwrap();
+    let _ = Limiter::with_store("a:{b} *", quota("1/min"), store).check("s3cret").await.unwrap();
     let name = server.keys().remove(0);
     let digest = name.strip_prefix("shop:v1:a%3A%7Bb%7D%20%2A:").unwrap();
     assert!(digest.len() == 32 && digest.bytes().all(|byte| byte.is_ascii_hexdigit()));
@@ -108,7 +108,7 @@ async fn error_after(server: &Server, entries: u64, damage: &str) -> Error {
     server.run("FLUSHALL");
     for second in 0..entries {
         clock.set(secs(second));
-        limiter.check(0).await.unwrap();
+        let _ = limiter.check(0).await.unwrap();
     }
     server.run(&damage.replace('@', &server.keys()[0]));
     clock.set(secs(3_600));
@@ -164,7 +164,7 @@ async fn a_value_from_a_later_format_says_so() {
 async fn notes_that_a_later_release_puts_in_the_header_are_kept() {
     let (server, clock) = (Server::start("").await, Clock::default());
     let limiter = limiter("999/hour", strict(&server.url()).clock(clock.reader()));
-    limiter.check(0).await.unwrap();
+    let _ = limiter.check(0).await.unwrap();
     let name = server.keys().remove(0);
     // 15 bytes that the format knows, and a note. The header's length and checksum grow by 21.
     let mut value = server.stored(&name).remove(0);

@@ -38,7 +38,7 @@ async fn on_one_server_a_group_is_one_run_and_a_refused_one_writes_nothing() {
     assert_all_or_nothing(|| strict(&server.url())).await;
     let limits = limits(&strict(&server.url()));
     for _ in 0..4 {
-        charge(&limits, 0).await;
+        let _ = charge(&limits, 0).await;
     }
     for is_allowed in [true, false] {
         server.run("CONFIG RESETSTAT");
@@ -91,9 +91,9 @@ async fn a_hash_tag_makes_a_group_one_run_on_a_cluster_until_its_slot_is_on_the_
     let (from, to) = (&nodes[2], &nodes[1]);
     let open = || strict(&from.url()).prefix("{a}");
     let limits = limits(&open());
-    charge(&limits, 0).await;
+    let _ = charge(&limits, 0).await;
     from.run("CONFIG RESETSTAT");
-    charge(&limits, 0).await;
+    let _ = charge(&limits, 0).await;
     assert_eq!(from.stat("cmdstat_evalsha:calls="), 1);
 
     let slot: u16 = from.query("CLUSTER KEYSLOT {a}");
@@ -110,7 +110,7 @@ async fn a_group_whose_caller_has_left_is_taken_back() {
         let relay = Relay::before(server.port);
         relay.claim("mode", "cluster", "standalone").reject("CLUSTER", "ERR unknown command");
         let limits = limits(&strict(&relay.url));
-        charge(&limits, 0).await;
+        let _ = charge(&limits, 0).await;
         relay.hold_replies(true);
         tokio::select! {
             _ = charge(&limits, 1) => unreachable!("its reply is held"),
@@ -128,7 +128,7 @@ async fn in_an_outage_a_group_follows_the_policy_as_a_whole() {
     let [local, refusing, allowing] =
         [OnFailure::LimitLocally, OnFailure::Refuse, OnFailure::Allow].map(open);
     for limits in [&local, &local, &refusing, &allowing] {
-        charge(limits, 0).await;
+        let _ = charge(limits, 0).await;
     }
     server.kill();
     let decisions = join_all((0..9).map(|_| charge(&local, 0))).await;
@@ -145,7 +145,7 @@ async fn in_an_outage_a_group_follows_the_policy_as_a_whole() {
 async fn a_damaged_log_fails_its_group_and_charges_no_other() {
     let server = Server::start("").await;
     let limits = limits(&strict(&server.url()));
-    charge(&limits, 0).await;
+    let _ = charge(&limits, 0).await;
     server.run(&format!("SET {} junk", server.query::<Vec<String>>("KEYS *:b:*")[0]));
     let failing = Limiter::charge_all(limits.iter().map(|limiter| limiter.ask(0)));
     let (failed, other) = tokio::join!(failing, charge(&limits, 1));

@@ -54,7 +54,11 @@ async fn an_endpoint_that_hides_its_shards_gets_one_slot_a_run() {
 #[tokio::test]
 async fn without_resp3_it_works_with_one_key_a_run_as_a_proxy_needs() {
     let server = Server::start("").await;
-    for error in ["NOPROTO unsupported protocol version", "ERR unknown command 'HELLO'"] {
+    for error in [
+        "NOPROTO unsupported protocol version",
+        "ERR unknown command 'HELLO'",
+        "unsupported command 'HELLO'",
+    ] {
         let relay = Relay::before(server.port);
         relay.reject("HELLO", error);
         let store = strict(&relay.url);
@@ -63,6 +67,55 @@ async fn without_resp3_it_works_with_one_key_a_run_as_a_proxy_needs() {
         server.run("CONFIG RESETSTAT");
         assert_exact(store).await;
         assert_eq!(server.stat("cmdstat_evalsha:calls="), 900);
+    }
+}
+
+#[tokio::test]
+async fn envoy_gets_one_key_a_run_in_both_its_forms() {
+    const OWN_HELLO: &str = "return {'server', 'envoy-redis-proxy', 'version', '6.0.0', 'proto', 3, \
+                             'mode', 'standalone', 'role', 'master'}";
+    const UNSUPPORTED: &str = "return {err = \"unsupported command '\" .. ARGV[1] .. \"'\"}";
+    let server = Server::start("").await;
+    for hello in [OWN_HELLO, UNSUPPORTED] {
+        let relay = Relay::before(server.port);
+        relay.rewrite(move |command| {
+            let script = match &command[0][..] {
+                b"EVAL" | b"EVALSHA" => return command,
+                b"HELLO" => hello,
+                _ => UNSUPPORTED,
+            };
+            vec![b"EVAL".into(), script.into(), b"0".into(), command[0].clone()]
+        });
+        let store = default_store(&relay.url).timeout(secs(20));
+        store.verify().await.unwrap();
+        limiter("1/s", store.clone()).usage("loads the script").await.unwrap();
+        server.run("CONFIG RESETSTAT");
+        assert_exact(store).await;
+        assert_eq!(server.stat("cmdstat_evalsha:calls="), 900);
+    }
+}
+
+#[tokio::test]
+async fn a_server_at_maxclients_is_an_outage_that_says_so() {
+    for (config, login) in [("", ""), ("user limiter on >s3cret ~* +@all", "limiter:s3cret@")] {
+        let (logs, server) = (Logs::capture(tracing::Level::WARN), Server::start(config).await);
+        let mut only_client = server.admin();
+        let mut allow = |clients: u32| {
+            redis::cmd("CONFIG").arg(("SET", "maxclients", clients)).exec(&mut only_client).unwrap()
+        };
+        allow(1);
+        let store =
+            default_store(&server.url().replace("//", &format!("//{login}"))).timeout(secs(20));
+        for _ in 0..50 {
+            let error = store.verify().await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::StoreUnavailable);
+            assert!(error.to_string().contains("raise its `maxclients`"), "{error}");
+        }
+        let limiter = limiter("9/min", store);
+        assert!(limiter.check("key").await.unwrap().is_local());
+        assert!(logs.count("`maxclients`") > 0 && logs.count("TLS") == 0, "{}", logs.text());
+        allow(99);
+        eventually("it shares", async || limiter.usage("key").await.is_ok()).await;
     }
 }
 
@@ -89,6 +142,10 @@ async fn a_server_that_cannot_run_the_script_is_a_set_up_error() {
     let no_lua = relay();
     no_lua.reject("EVAL", "ERR This instance has Lua scripting support disabled");
     assert_set_up_error(default_store(&no_lua.url), "turn scripting on").await;
+
+    let no_engine = relay();
+    no_engine.reject("EVAL", "ERR Could not find scripting engine 'lua'");
+    assert_set_up_error(default_store(&no_engine.url), "load Valkey's Lua module").await;
 
     let renamed = Server::start("rename-command EVAL \"\"\nrename-command EVALSHA \"\"").await;
     assert_set_up_error(default_store(&renamed.url()), "unknown command 'EVAL").await;

@@ -62,11 +62,11 @@ async fn a_replica_goes_on_from_its_own_admissions_and_the_refusals_that_it_saw(
     let replica =
         || limiter("5/60s", default_store(&server.url()).timeout(secs(20)).clock(clock.reader()));
     let (a, b) = (replica(), replica());
-    b.check_n("seen refused", 5).await.unwrap();
-    b.check_n("part full", 3).await.unwrap();
-    b.check_n("freed", 5).await.unwrap();
+    let _ = b.check_n("seen refused", 5).await.unwrap();
+    let _ = b.check_n("part full", 3).await.unwrap();
+    let _ = b.check_n("freed", 5).await.unwrap();
     clock.set(secs(10));
-    a.check_n("own", 3).await.unwrap();
+    let _ = a.check_n("own", 3).await.unwrap();
     a.charge("own", 2).await.unwrap().refund().await.unwrap();
     for key in ["seen refused", "part full", "freed"] {
         assert!(!a.check_n(key, 4).await.unwrap().is_allowed());
@@ -98,7 +98,7 @@ async fn a_lost_reply_charges_once_and_refunds_once() {
     // With time frozen the entries are alike, so a second refund would find one to remove.
     let limiter = limiter("9/min", strict(&relay.url).clock(|| secs(1)));
     let charge = limiter.charge("key", 1).await.unwrap();
-    limiter.check("key").await.unwrap();
+    let _ = limiter.check("key").await.unwrap();
 
     relay.lose_next_reply();
     assert_eq!(limiter.check("key").await.unwrap_err().kind(), ErrorKind::StoreUnavailable);
@@ -115,7 +115,7 @@ async fn a_cut_connection_to_a_server_that_is_up_lets_nobody_past_the_limit() {
     let replica = || limiter("3/min", default_store(&relay.url).timeout(secs(20)));
     let (a, b) = (replica(), replica());
     a.usage("connects").await.unwrap();
-    b.check_n("full", 3).await.unwrap();
+    let _ = b.check_n("full", 3).await.unwrap();
     for (key, expected) in [("full", (false, 0)), ("charged twice", (true, 1))] {
         relay.lose_next_reply();
         let decision = a.check(key).await.unwrap();
@@ -132,7 +132,7 @@ async fn a_remembered_refusal_is_judged_by_the_plan_of_the_moment() {
     let store = || default_store(&server.url()).timeout(secs(20)).clock(clock.reader());
     let (a, b) = (limiter("10/s, 5/day", store()), limiter("10/s, 5/day", store()));
     for key in ["faster", "larger", "smaller"] {
-        b.check_n(key, 5).await.unwrap();
+        let _ = b.check_n(key, 5).await.unwrap();
         assert!(!a.check(key).await.unwrap().is_allowed());
     }
     server.kill();
@@ -175,7 +175,7 @@ async fn an_outage_is_logged_for_as_long_as_it_lasts_and_local_decisions_are_rat
     let logs = Logs::capture(tracing::Level::WARN);
     let mut server = Server::start("").await;
     let limiter = limiter("9/min", default_store(&server.url()).timeout(secs(20)));
-    limiter.check("key").await.unwrap();
+    let _ = limiter.check("key").await.unwrap();
     server.kill();
     for key in 0..50 {
         assert!(limiter.check(key).await.unwrap().is_local());
@@ -186,7 +186,7 @@ async fn an_outage_is_logged_for_as_long_as_it_lasts_and_local_decisions_are_rat
         .await;
     tokio::time::pause();
     tokio::time::advance(secs(10)).await;
-    limiter.check("key").await.unwrap();
+    let _ = limiter.check("key").await.unwrap();
     assert_eq!((logs.count("checks=50"), logs.count("ERROR")), (1, 0), "{}", logs.text());
 }
 
@@ -195,9 +195,9 @@ async fn a_flood_past_the_local_cap_locks_nobody_out_and_frees_nobody_in_an_outa
     let mut server = Server::start("").await;
     let store = || default_store(&server.url()).timeout(secs(20)).max_local_bytes(256 << 10);
     let (a, b) = (limiter("100/day", store()), limiter("100/day", store()));
-    b.check_n("seen refused", 100).await.unwrap();
+    let _ = b.check_n("seen refused", 100).await.unwrap();
     assert!(!a.check("seen refused").await.unwrap().is_allowed());
-    a.check_n("heavy", 60).await.unwrap();
+    let _ = a.check_n("heavy", 60).await.unwrap();
     let flood = async |keys: std::ops::Range<u64>| {
         assert!(
             join_all(keys.map(|key| a.check(key)))

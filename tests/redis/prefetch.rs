@@ -107,7 +107,7 @@ async fn remaining_is_what_redis_last_showed_less_what_was_spent_here() {
     let setup = Setup::new().await;
     let [busy, other] = setup.replicas(QUOTA);
     admit(&busy, 100).await;
-    other.check_n(0, 5_000).await.unwrap();
+    let _ = other.check_n(0, 5_000).await.unwrap();
     setup.clock.advance(millis(40));
     let decision = without_redis(&busy).unwrap();
     assert_eq!((decision.remaining(), decision.is_local()), (99_899, false));
@@ -146,7 +146,7 @@ async fn units_that_were_on_their_way_during_a_ban_are_not_spent() {
     eventually("units are taken", async || used(&other, 0).await > 101).await;
     relay.hold_replies(false);
     busy.ban(0, secs(1)).await.unwrap();
-    fetch.await.unwrap();
+    let _ = fetch.await.unwrap();
     assert!(busy.check(0).await.unwrap().is_banned());
     assert_eq!(used(&other, 0).await, 101);
 }
@@ -311,7 +311,7 @@ async fn requests_that_may_wait_take_nothing_that_could_get_a_client_banned() {
     let setup = Setup::new().await;
     let [busy, other] = setup.replicas("1000/hour @ 1m, ban 1h");
     for _ in 0..100 {
-        busy.acquire(0, 1).await.unwrap();
+        let _ = busy.acquire(0, 1).await.unwrap();
     }
     assert!(other.check_n(0, 900).await.unwrap().is_allowed());
 }

@@ -28,7 +28,7 @@ async fn a_refund_survives_its_dropped_response() {
     let layer = SlidingWindowLayer::new(limiter.clone(), key::Header::new("user"))
         .refund_if(move |_| earned.send(()).is_ok());
     for user in users(300) {
-        limiter.check(&user).await.unwrap();
+        let _ = limiter.check(&user).await.unwrap();
         let response = send(&layer, with_header(request("/"), "user", &user));
         tokio::select! {
             biased;
@@ -55,7 +55,7 @@ async fn refunds_wait_out_a_restart() {
     let limiter =
         limiter("5/15m", default_store(&server.url()).timeout(secs(20)).clock(|| secs(1)));
     let charges = join_all(users(200).map(async |user| {
-        limiter.check(&user).await.unwrap();
+        let _ = limiter.check(&user).await.unwrap();
         limiter.charge(user, 1).await.unwrap()
     }));
     let charges = charges.await;
@@ -106,7 +106,7 @@ async fn a_check_that_was_given_up_during_a_pause_is_taken_back() {
     let limiter = limiter("5/15m", default_store(&server.url()));
     let layer = SlidingWindowLayer::new(limiter.clone(), key::Header::new("user"))
         .refund_if(|response| response.status.is_success());
-    limiter.check("warm-up").await.unwrap();
+    let _ = limiter.check("warm-up").await.unwrap();
     server.run("CLIENT PAUSE 400");
     let logins =
         users(20).map(async |user| send(&layer, with_header(request("/"), "user", &user)).await);
@@ -120,7 +120,7 @@ async fn a_check_whose_caller_left_before_the_answer_is_taken_back() {
     let server = Server::start("").await;
     let relay = Relay::before(server.port);
     let limiter = limiter("5/15m", strict(&relay.url));
-    limiter.check("0").await.unwrap();
+    let _ = limiter.check("0").await.unwrap();
     relay.hold_replies(true);
     let has_run =
         eventually("the check has run", async || server.stat("cmdstat_setrange:calls=") == 1);

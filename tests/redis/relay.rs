@@ -20,6 +20,7 @@ struct Script {
     pace: Duration,
     is_holding: bool,
     cuts: u32,
+    is_cut: bool,
     rewrite: Option<Rewrite>,
     swap: Option<(String, String)>,
 }
@@ -41,7 +42,9 @@ impl Relay {
         let shared = script.clone();
         runtime.spawn(async move {
             let listener = TcpListener::from_std(listener).unwrap();
-            while let Ok((client, _)) = listener.accept().await {
+            while let Ok((client, _)) = listener.accept().await
+                && !shared.lock().unwrap().is_cut
+            {
                 tokio::spawn(relay(client, port, shared.clone()));
             }
         });
@@ -69,6 +72,12 @@ impl Relay {
     /// Cuts a connection when the server's next reply arrives.
     pub fn lose_next_reply(&self) -> &Self {
         self.set(|script| script.cuts += 1)
+    }
+
+    /// Passes nothing more from the server, and takes no connection, as if the client had died. Whatever
+    /// the client has not sent yet never arrives.
+    pub fn cut(&self) -> &Self {
+        self.set(|script| script.is_cut = true)
     }
 
     /// Changes the commands of new connections.
@@ -111,8 +120,8 @@ async fn relay(mut client: TcpStream, port: u16, script: Arc<Mutex<Script>>) -> 
         loop {
             let length = from_server.read(&mut buffer).await?;
             let mut script = script.lock().unwrap();
-            if length == 0 || script.cuts > 0 {
-                script.cuts -= u32::from(length > 0);
+            if length == 0 || script.cuts > 0 || script.is_cut {
+                script.cuts = script.cuts.saturating_sub(u32::from(length > 0));
                 return Ok(());
             }
             let mut bytes = buffer[..length].to_vec();

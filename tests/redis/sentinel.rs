@@ -48,7 +48,7 @@ async fn a_primary_that_is_demoted_in_place_is_left() {
     let [primary, replica, sentinel] = deployment().await;
     let limiter =
         limiter("9/hour", strict(&format!("redis+sentinel://127.0.0.1:{}/shop", sentinel.port)));
-    limiter.check("key").await.unwrap();
+    let _ = limiter.check("key").await.unwrap();
     eventually("the replica has the key", async || replica.keys().len() == 1).await;
 
     sentinel.run("SENTINEL FAILOVER shop");

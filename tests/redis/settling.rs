@@ -48,7 +48,7 @@ async fn a_settlement_whose_reply_is_lost_is_not_sent_again() {
         let logs = Logs::capture(tracing::Level::WARN);
         // With time frozen the entries are alike, so a second refund would find units to remove.
         let limiter = limiter("1000/hour", patient(&relay.url).clock(|| secs(1)));
-        limiter.check_n(cost, 100).await.unwrap();
+        let _ = limiter.check_n(cost, 100).await.unwrap();
         let charge = limiter.charge(cost, 100).await.unwrap();
         relay.lose_next_reply();
         charge.settle(cost).await.unwrap_err();

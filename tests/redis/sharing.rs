@@ -73,7 +73,7 @@ async fn a_crowd_costs_the_server_a_few_writes_whatever_its_costs() {
             eventually("the cluster is up", async || server.says("CLUSTER INFO", "state:ok")).await;
         }
         let limiter = limiter("999999999/hour", strict(&server.url()));
-        limiter.check(1).await.unwrap();
+        let _ = limiter.check(1).await.unwrap();
         // The calls gather while the server is frozen.
         server.signal("STOP");
         let costs = (1..=max_cost).cycle().take(3_000);
@@ -92,7 +92,7 @@ async fn a_crowd_costs_the_server_a_few_writes_whatever_its_costs() {
 async fn a_damaged_key_fails_its_whole_crowd_and_no_other() {
     let server = Server::start("").await;
     let limiter = limiter("999/hour", strict(&server.url()));
-    limiter.check(0).await.unwrap();
+    let _ = limiter.check(0).await.unwrap();
     server.run(&format!("SET {} junk", server.keys()[0]));
     let answers = join_all((0..400).map(|call| limiter.check(call % 2))).await;
     for pair in answers.chunks(2) {

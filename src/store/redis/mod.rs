@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::credentials::Credentials;
-use self::prefetch::Prefetch;
+use self::prefetch::{Prefetch, Upkeep};
 use self::replica::Replica;
 use self::script::Request;
 pub use self::settings::OnFailure;
@@ -43,6 +43,9 @@ use crate::{Decision, Error, Quota, Usage};
 /// # Ok::<(), tower_sliding_window::Error>(())
 /// ```
 ///
+/// Dropping the last clone blocks until Redis has all that is queued, for up to 3 s, and logs what is
+/// lost. So a return from `main` [loses nothing](crate::guide::deploys).
+///
 /// # Panics
 ///
 /// Set a store up before you clone it. Every setter but [`prefix`](Self::prefix) panics on a store
@@ -50,10 +53,11 @@ use crate::{Decision, Error, Quota, Usage};
 /// outage. For two sets of settings, [`open`](Self::open) two stores.
 #[derive(Clone)]
 pub struct RedisStore {
+    /// Counts the clones, since the count of `replica` includes calls that are still running. It comes
+    /// first, so that the upkeep has stopped when the other fields are dropped.
+    clones: Arc<Option<Upkeep>>,
     replica: Arc<Replica>,
     prefetch: Option<Arc<Prefetch>>,
-    /// Counts the clones. The count of `replica` would include calls that are still running.
-    clones: Arc<()>,
 }
 
 impl RedisStore {
@@ -97,6 +101,28 @@ impl RedisStore {
     /// [`ErrorKind::Config`], with the fix in its message, or [`ErrorKind::StoreUnavailable`].
     pub async fn verify(&self) -> Result<(), Error> {
         self.replica.client()?.verify().await
+    }
+
+    /// Waits until Redis has applied the refunds, settlements and bans that are queued, and has got
+    /// back any [prefetched](Self::prefetch) units. Calls that come later do not hold it up.
+    ///
+    /// Dropping the store does the same. Call this for a store that is never dropped, as in a
+    /// `static`, or before a host freezes the process. [Deploys](crate::guide::deploys) has examples.
+    ///
+    /// ```no_run
+    /// # async fn stop(store: tower_sliding_window::RedisStore) -> Result<(), tower_sliding_window::Error> {
+    /// store.flush().await?;
+    /// std::process::exit(0);
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::StoreUnavailable`] if some are lost, or are not confirmed within 3 s. The message
+    /// says how many. Those that are only late stay queued.
+    pub async fn flush(&self) -> Result<(), Error> {
+        self.prefetch.as_ref().inspect(|prefetch| prefetch.return_all());
+        self.replica.flush().await
     }
 
     /// Starts every Redis key with `prefix`, in place of `sliding-window:`.
@@ -245,7 +271,8 @@ impl RedisStore {
     fn new(settings: Settings) -> Self {
         let (time, replica) = (settings.prefetch, Arc::new(Replica::new(settings)));
         let prefetch = || Arc::new(Prefetch::new(replica.clone(), time.as_nanos() as Nanos));
-        Self { prefetch: (!time.is_zero()).then(prefetch), replica, clones: Arc::default() }
+        let prefetch = (!time.is_zero()).then(prefetch);
+        Self { clones: Arc::new(prefetch.as_deref().map(Prefetch::upkeep)), replica, prefetch }
     }
 }
 

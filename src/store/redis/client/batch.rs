@@ -8,7 +8,7 @@ use super::connection::Connection;
 use super::failure::{self, unavailable};
 use super::job::{Job, Routing};
 use super::order::order_for_shared_steps;
-use crate::store::redis::script::{self, Answers, Call, Form, Request};
+use crate::store::redis::script::{self, Answers, Call, EvictionPolicy, Form, Kind, Request};
 use crate::store::redis::settings::Settings;
 use crate::store::redis::url::Address;
 use crate::{Error, Quota};
@@ -39,7 +39,7 @@ impl Grouping {
 #[derive(Clone)]
 pub(super) enum Outcome {
     Answered(Answers),
-    /// The script ran, and failed for this key alone.
+    /// It has failed for this key alone, and another try would too.
     KeyFailed(Error),
     /// The call may or may not have run.
     Lost(Error),
@@ -92,6 +92,10 @@ impl Batch {
         self.runs.iter_mut().flatten()
     }
 
+    fn asks_for_policy(&self) -> bool {
+        self.runs.iter().flatten().any(|job| job.call.kind() == Kind::EvictionPolicy)
+    }
+
     pub(super) fn send(&self, settings: &Settings, connection: &Connection) -> RoundTrip {
         let mut pipeline = Pipeline::new();
         for run in &self.runs {
@@ -104,6 +108,10 @@ impl Batch {
                 if needs_source { Form::Source } else { Form::Hash },
                 &calls(run),
             ));
+        }
+        // Some servers allow `INFO` only outside scripts, and behind a proxy only a script gets to it.
+        if self.asks_for_policy() {
+            pipeline.cmd("INFO").arg("memory");
         }
         let mut redis = connection.redis.clone();
         // The first poll is what sends the batch, so Tokio's cooperative budget must not skip it.
@@ -125,17 +133,28 @@ impl Batch {
                 return self.runs.into_iter().flatten().for_each(|job| deliver(job, lost.clone()));
             }
         };
+        let info = self.asks_for_policy().then(|| replies.next_back()).flatten();
+        let policy = info.map(EvictionPolicy::from_info);
         for run in self.runs {
-            let reply = replies.nth((run[0].routing == Routing::Asking).into());
-            let reply = reply.unwrap_or(Value::Nil);
+            let asking = (run[0].routing == Routing::Asking).then(|| replies.next()).flatten();
+            let reply = replies.next().unwrap_or(Value::Nil);
             if let Some(answers) = script::read_reply(&reply, &calls(&run)) {
-                for (job, answer) in run.into_iter().zip(answers) {
+                for (job, mut answer) in run.into_iter().zip(answers) {
+                    if let (Some(policy), Ok([answer])) = (&policy, answer.as_deref_mut()) {
+                        answer.fill_in_policy(policy);
+                    }
                     deliver(job, outcome_for_key(address, answer));
                 }
-            } else {
-                let outcome = outcome_for_run(address, reply);
-                run.into_iter().for_each(|job| deliver(job, outcome.clone()));
+                continue;
             }
+            let outcome = match (asking, outcome_for_run(address, reply)) {
+                // Without `ASKING`, the two nodes would send the call to and fro.
+                (Some(Value::ServerError(error)), Outcome::Redirected(..)) => {
+                    Outcome::KeyFailed(failure::of_asking(address, &error))
+                }
+                (_, outcome) => outcome,
+            };
+            run.into_iter().for_each(|job| deliver(job, outcome.clone()));
         }
     }
 }
@@ -173,11 +192,12 @@ fn outcome_for_key(address: &Address, answer: Result<Answers, ServerError>) -> O
     match answer {
         Ok(answer) => Outcome::Answered(answer),
         Err(error) if error.code() == "DEFERRED" => Outcome::Deferred,
+        Err(error) if failure::has_moved(&error) => Outcome::Redirected(None, Routing::Alone),
         Err(error) => Outcome::KeyFailed(failure::of_key(address, &error)),
     }
 }
 
-fn outcome_for_run(address: &Address, value: Value) -> Outcome {
+pub(super) fn outcome_for_run(address: &Address, value: Value) -> Outcome {
     let Value::ServerError(error) = value else { return unexpected_reply(address) };
     let elsewhere = || {
         let error = RedisError::from(error.clone());

@@ -1,4 +1,4 @@
-//! Opens a connection, logs in, and finds out what kind of server is there.
+//! Logs in over a socket, and finds out what kind of server is there.
 //!
 //! redis-rs's managed clients are not used: they send commands again after a lost connection,
 //! which would refund twice.
@@ -19,13 +19,13 @@ use tokio::task::JoinSet;
 use super::depth::MAX_BATCHES;
 use super::failure::{self, NEEDS_VERSION, SILENT, set_up, unavailable};
 use super::movable_socket::Peeker;
-use super::socket::{self, Socket};
+use super::socket::Socket;
 use super::ticks::timeout_in_ticks;
+use crate::Error;
 use crate::store::redis::Credentials;
 use crate::store::redis::script::EvictionPolicy;
 use crate::store::redis::settings::Settings;
 use crate::store::redis::url::{Address, Sentinel};
-use crate::{Error, ErrorKind};
 
 const CREDENTIALS_TIMEOUT: Duration = Duration::from_secs(10);
 const OLDEST_VERSION: u32 = 7;
@@ -47,42 +47,18 @@ pub(super) struct Connection {
 pub(super) enum Mode {
     Standalone,
     Cluster,
-    /// It does not take `HELLO 3`, so it may well be a proxy.
+    /// It says that it is a proxy, or does not take `HELLO 3` and so may well be one.
     Unknown,
 }
 
 impl Connection {
-    /// Tries `addresses` in turn, and rotates the one that worked to the front.
-    pub(super) async fn open_any(
-        settings: &Settings,
-        addresses: &mut [Address],
-        timeout: Duration,
-    ) -> Result<Self, Error> {
-        let mut failure = Error::config("the Redis URL names no server");
-        for tried in 0..addresses.len() {
-            match Self::open(settings, &addresses[0], timeout).await {
-                Ok(connection) => return Ok(connection),
-                // A wrong password says more than the next address being down.
-                Err(_) if tried > 0 && failure.kind() == ErrorKind::Config => {}
-                Err(error) => failure = error,
-            }
-            addresses.rotate_left(1);
-        }
-        Err(failure)
-    }
-
-    /// Connects to the server at `address` or, if that is a sentinel, to the primary that it names.
     pub(super) async fn open(
         settings: &Settings,
+        socket: Socket,
         address: &Address,
         timeout: Duration,
     ) -> Result<Self, Error> {
         let target = &settings.target;
-        let address = match &target.sentinel {
-            Some(sentinel) => &ask_sentinel(settings, address, sentinel, timeout).await?,
-            None => address,
-        };
-        let socket = socket::open(settings, address, timeout).await?;
         let login = credentials(settings).await?;
         let mut questions = vec![cmd("HELLO"), cmd("INFO")];
         questions[0].arg(3);
@@ -97,8 +73,7 @@ impl Connection {
         let mut next = || replies.next().unwrap_or(Value::Nil);
 
         connection.mode = read_hello(address, next())?;
-        connection.eviction =
-            EvictionPolicy::from_info(&String::from_redis_value(next()).unwrap_or_default());
+        connection.eviction = EvictionPolicy::from_info(next());
         read::<()>(address, next())?;
         let may_be_node = connection.mode == Mode::Cluster
             || connection.mode == Mode::Unknown && target.is_cluster;
@@ -142,18 +117,20 @@ impl Connection {
             questions[0].arg(user.as_deref().unwrap_or("default")).arg(password);
         }
         let replies = connection.ask_all(&questions).await;
-        // A server that hangs up may have said why first.
-        let first_error = replies.first().and_then(|reply| match (reply, &login) {
-            (Ok(Value::ServerError(error)), Some(login)) => {
-                Some(failure::of_login(address, error, &login.password))
+        let has_hung_up = replies.iter().any(Result::is_err);
+        // A server that hangs up may have said why, even before it was asked anything.
+        let first_reply = match replies.first() {
+            Some(Ok(reply)) => Some(reply.clone()),
+            _ => redis::parse_redis_value(&connection.peeker.last_words()).ok(),
+        };
+        match (first_reply, &login) {
+            (Some(Value::ServerError(error)), Some(login)) => {
+                return Err(failure::of_login(address, &error, &login.password));
             }
-            (Ok(Value::ServerError(error)), None) if replies.iter().any(Result::is_err) => {
-                Some(failure::of_command(address, error))
+            (Some(Value::ServerError(error)), None) if has_hung_up => {
+                return Err(failure::of_command(address, &error));
             }
-            _ => None,
-        });
-        if let Some(error) = first_error {
-            return Err(error);
+            _ => {}
         }
         let replies = replies.into_iter().skip(login.is_some().into()).collect::<Result<_, _>>();
         Ok((connection, replies.map_err(|error| handshake_info.explain(address, &error))?))
@@ -176,9 +153,13 @@ impl Connection {
         .await
     }
 
+    pub(super) async fn ask(&mut self, question: &Cmd) -> Result<Value, Error> {
+        self.ask_all(std::slice::from_ref(question)).await.pop().unwrap_or(Ok(Value::Nil))
+    }
+
     pub(super) async fn query<T: FromRedisValue>(&mut self, question: &Cmd) -> Result<T, Error> {
-        let reply = self.ask_all(std::slice::from_ref(question)).await.pop();
-        read(&self.address, reply.unwrap_or(Ok(Value::Nil))?)
+        let reply = self.ask(question).await?;
+        read(&self.address, reply)
     }
 
     /// Ready once the connection is closed.
@@ -192,7 +173,7 @@ impl Connection {
     }
 }
 
-fn read<T: FromRedisValue>(address: &Address, reply: Value) -> Result<T, Error> {
+pub(super) fn read<T: FromRedisValue>(address: &Address, reply: Value) -> Result<T, Error> {
     match reply {
         Value::ServerError(error) => Err(failure::of_command(address, &error)),
         reply => T::from_redis_value(reply)
@@ -202,7 +183,7 @@ fn read<T: FromRedisValue>(address: &Address, reply: Value) -> Result<T, Error> 
 
 fn read_hello(address: &Address, reply: Value) -> Result<Mode, Error> {
     // Nothing here needs RESP3, so a server that has it turned off will do.
-    if matches!(&reply, Value::ServerError(error) if matches!(error.code(), "NOPROTO" | "ERR")) {
+    if matches!(&reply, Value::ServerError(error) if failure::is_unsupported(error)) {
         return Ok(Mode::Unknown);
     }
     let hello: HashMap<String, Value> = read(address, reply)?;
@@ -222,6 +203,8 @@ fn read_hello(address: &Address, reply: Value) -> Result<Mode, Error> {
         ("sentinel", _) => Err(Error::config(format!(
             "{address} is a sentinel; use a URL like `redis+sentinel://{address}/mymaster`"
         ))),
+        // Envoy answers by itself, with a version that says nothing of the servers behind it.
+        _ if field("server").contains("proxy") => Ok(Mode::Unknown),
         _ if is_old => {
             Err(set_up(address, format_args!("its version is {version:?}, and {NEEDS_VERSION}")))
         }
@@ -251,13 +234,12 @@ async fn credentials(settings: &Settings) -> Result<Option<Credentials>, Error> 
     Err(Error::config(format!("the function that was given to `RedisStore::credentials` {cause}")))
 }
 
-async fn ask_sentinel(
-    settings: &Settings,
+pub(super) async fn ask_sentinel(
+    socket: Socket,
     address: &Address,
     sentinel: &Sentinel,
     timeout: Duration,
 ) -> Result<Address, Error> {
-    let socket = socket::open(settings, address, timeout).await?;
     let mut question = cmd("SENTINEL");
     question.arg("GET-MASTER-ADDR-BY-NAME").arg(&sentinel.service);
     let (_, mut replies) =

@@ -43,7 +43,7 @@ impl Delivery<'_> {
                 if job.call.takes_ahead() {
                     let cause =
                         format_args!("units that were taken ahead may stay charged: {error}");
-                    self.router.lost_refunds.report(cause);
+                    self.router.backlog.report_lost(cause);
                 }
                 let may_repeat = self.may_run_twice(&job);
                 self.retry_or_fail(job, &error, may_repeat);
@@ -99,7 +99,9 @@ impl Delivery<'_> {
 
     fn send_again(&self, job: Job, server: &Server) {
         if job.tries >= MAX_TRIES {
-            job.fail(&unavailable(&server.name, "it keeps turning a call away"));
+            let cause = "it keeps turning a call away; on a cluster, each node must announce an \
+                         address that clients can reach";
+            job.fail(&unavailable(&server.name, cause));
         } else if let Some(job) = server.push(job) {
             self.router.reroute(job);
         }

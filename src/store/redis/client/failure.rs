@@ -16,7 +16,8 @@ pub(super) const NEEDS_CLOCK: &str =
 /// The server cannot run commands at present.
 const TRANSIENT: [&str; 8] =
     ["LOADING", "BUSY", "OOM", "READONLY", "CLUSTERDOWN", "MASTERDOWN", "MISCONF", "NOREPLICAS"];
-const FORBIDDEN: [&str; 8] = [
+const FULL: &str = "max number of clients";
+const FORBIDDEN: [&str; 9] = [
     "noperm",
     "no permissions",
     "acl failure",
@@ -25,6 +26,7 @@ const FORBIDDEN: [&str; 8] = [
     "not allowed",
     "unknown command",
     "unknown redis command",
+    "unsupported command",
 ];
 
 pub(super) fn unavailable(server: impl Display, cause: impl Display) -> Error {
@@ -69,11 +71,22 @@ fn remedy(error: &ServerError) -> Option<&'static str> {
         _ if says(&["scripting", "lua"]) && says(&["disabled", "not enabled", "not supported"]) => {
             Some("turn scripting on")
         }
+        _ if says(&["scripting engine"]) => Some("load Valkey's Lua module"),
         _ if says(&["db index", "in cluster mode"]) => Some("pick another database"),
         _ if says(&["invalid password", "username-password"]) => Some(CHECK_LOGIN),
         _ if says(&FORBIDDEN) => Some(ALLOW),
         _ => None,
     }
+}
+
+/// Whether the server lacks the command, and is not just keeping it from this user for now.
+pub(super) fn is_unsupported(error: &ServerError) -> bool {
+    matches!(error.code(), "NOPROTO" | "ERR" | "unsupported") && !mentions(error, &[FULL])
+}
+
+/// Whether the script has met a key that has left a migrating hash slot since the run began.
+pub(super) fn has_moved(error: &ServerError) -> bool {
+    mentions(error, &["non local key"])
 }
 
 /// Whether the server turned the command away. A proxy's `ERR` may come after it has run.
@@ -98,8 +111,18 @@ pub(super) fn of_login(server: impl Display, error: &ServerError, password: &str
 fn explain(server: impl Display, error: &ServerError, text: String) -> Error {
     match remedy(error) {
         Some(remedy) => set_up(server, format_args!("{text}; {remedy}")),
+        None if mentions(error, &[FULL]) => unavailable(
+            server,
+            format_args!("{text}; raise its `maxclients`, or close idle clients"),
+        ),
         None => unavailable(server, text),
     }
+}
+
+/// For a node that cannot be asked about a key which it is importing. That ends with the migration.
+pub(super) fn of_asking(server: impl Display, error: &ServerError) -> Error {
+    let text = error_text(error);
+    busy(server, &format!("a hash slot is moving to it, which needs the command `ASKING`: {text}"))
 }
 
 /// For an error inside the script, which wraps Redis's own in one code.

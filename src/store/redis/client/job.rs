@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
+use super::backlog::{Backlog, Owed};
 use crate::Error;
 use crate::store::redis::script::{Answers, Call, Form, Kind};
-use crate::telemetry::LostRefunds;
 
 /// While a cluster moves a slot, its keys are on two nodes and cannot share a script run.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,20 +38,15 @@ pub(super) struct Job {
     waiter: Option<Waiter>,
     /// Whether its caller stays for the answer, however long an outage holds it up.
     pub(super) needs_answer: bool,
-    /// Where to report its loss. Set for a correction (a refund, a settlement or a ban) until it
-    /// has been answered or has failed.
-    if_lost: Option<Arc<LostRefunds>>,
+    /// Set for a correction: a refund, a settlement or a ban.
+    owed: Option<Owed>,
 }
 
 impl Job {
-    pub(super) fn new(
-        call: Arc<Call>,
-        waiter: Option<Waiter>,
-        lost_refunds: &Arc<LostRefunds>,
-    ) -> Self {
+    pub(super) fn new(call: Arc<Call>, waiter: Option<Waiter>, backlog: &Arc<Backlog>) -> Self {
         Self {
-            if_lost: matches!(call.kind(), Kind::Refund | Kind::Record | Kind::Ban)
-                .then(|| lost_refunds.clone()),
+            owed: matches!(call.kind(), Kind::Refund | Kind::Record | Kind::Ban)
+                .then(|| backlog.owe()),
             call,
             routing: Routing::Batched,
             form: Form::Hash,
@@ -68,7 +63,7 @@ impl Job {
     /// Whether it is a refund, a settlement or a ban. Those wait out an outage, and are sent even
     /// if their caller has gone.
     pub(super) fn is_correction(&self) -> bool {
-        self.if_lost.is_some()
+        self.owed.is_some()
     }
 
     /// Whether a caller is queueing this now, and not the client itself.
@@ -82,7 +77,9 @@ impl Job {
 
     /// Gives the caller its answer. If the caller has gone, returns the refunds of what was charged.
     pub(super) fn answer(mut self, answers: Answers) -> Vec<Arc<Call>> {
-        self.if_lost = None;
+        if let Some(owed) = self.owed.take() {
+            owed.confirm();
+        }
         match self.send_result(Ok(answers)) {
             Some(Ok(unread)) => self.call.undo(&unread),
             _ => Vec::new(),
@@ -91,8 +88,8 @@ impl Job {
 
     pub(super) fn fail(mut self, error: &Error) {
         let is_unread = self.send_result(Err(error.clone())).is_some();
-        if let Some(lost_refunds) = self.if_lost.take().filter(|_| is_unread) {
-            lost_refunds.report(error);
+        if let Some(owed) = self.owed.take() {
+            owed.fail(is_unread.then_some(error));
         }
     }
 
@@ -112,14 +109,6 @@ impl Job {
         match self.waiter.take() {
             Some(waiter) => waiter.send(result).err(),
             None => Some(result),
-        }
-    }
-}
-
-impl Drop for Job {
-    fn drop(&mut self) {
-        if let Some(lost_refunds) = &self.if_lost {
-            lost_refunds.report("Redis never confirmed it");
         }
     }
 }

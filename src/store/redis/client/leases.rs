@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use foldhash::HashMap;
+use futures_util::FutureExt;
 use tokio::sync::{Notify, oneshot};
 
 use super::job::Job;
@@ -84,7 +85,10 @@ impl Leases {
                 if lease.due.is_some_and(|due| due <= now) && !self.router.is_down_for(&lease.key) {
                     lease.due = None;
                     let (key, slots, old) = (lease.key.clone(), lease.slots, lease.entry.take());
-                    tokio::spawn(self.clone().renew(id, key, slots, old));
+                    // Slots that are released meanwhile are refunded only when this ends.
+                    let (work, renewal) =
+                        (self.router.backlog.begin_work(), self.clone().renew(id, key, slots, old));
+                    tokio::spawn(renewal.map(|()| drop(work)));
                 }
             }
             by_id.shrink_to(2 * by_id.len());
@@ -98,7 +102,7 @@ impl Leases {
         let requests = [Some(record), old.map(|old| Request::refund(slots, old))];
         let requests: Few<_> = requests.into_iter().flatten().map(|it| (key.clone(), it)).collect();
         let (waiter, answers) = oneshot::channel();
-        let mut job = Job::new(Call::of(requests, true), Some(waiter), &self.router.lost_refunds);
+        let mut job = Job::new(Call::of(requests, true), Some(waiter), &self.router.backlog);
         job.needs_answer = true;
         self.router.submit(job);
         let answer = answers.await.ok().and_then(|answers| answers.ok()?.first().cloned());

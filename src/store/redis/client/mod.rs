@@ -9,12 +9,14 @@
 //! The client has a thread of its own, which alone judges whether a server is down. So a caller's
 //! stalled runtime is never taken for a silent server, and refunds, leases and probes go on without it.
 
+mod backlog;
 mod batch;
 mod cluster;
 mod connection;
 mod corrections;
 mod delivery;
 mod depth;
+mod dial;
 mod failure;
 mod health;
 mod job;
@@ -33,10 +35,11 @@ mod ticks;
 #[cfg(feature = "redis-tls")]
 mod tls;
 mod topology;
+mod unread;
 mod verify;
 mod worker;
 
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -44,19 +47,22 @@ use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 use tracing::subscriber::NoSubscriber;
 
+use self::backlog::Backlog;
 use self::failure::stopped;
 use self::job::Job;
 use self::leases::Leases;
 use self::router::Router;
+use self::ticks::timeout_in_ticks;
 use self::worker::Worker;
 use super::script::{Answers, Call};
 use super::settings::Settings;
-use crate::telemetry::LostRefunds;
 use crate::{Error, ErrorKind};
 
-/// How long the thread outlives its store, at most, to finish the refunds that it was given.
-const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
-const SHUTDOWN_POLL: Duration = Duration::from_millis(50);
+/// How long a flush or an exit waits for Redis. That is enough to connect again and send a full
+/// queue, and well inside the 10 s that a deploy often allows.
+const MAX_FLUSH: Duration = Duration::from_secs(3);
+/// How long the thread keeps trying after that, in a process that goes on without its store.
+const MAX_LINGER: Duration = Duration::from_secs(7);
 
 pub(super) struct Client {
     router: Arc<Router>,
@@ -67,16 +73,12 @@ pub(super) struct Client {
 
 impl Client {
     pub(super) fn start(settings: Arc<Settings>) -> Result<Self, Error> {
-        let (lost_refunds, (_alive, dropped)) = (Arc::default(), oneshot::channel());
-        let runtime = start_thread(outlive_store(dropped, Arc::downgrade(&lost_refunds))).map_err(
-            |error| {
-                Error::new(
-                    ErrorKind::StoreBusy,
-                    format!("the Redis client cannot start its thread: {error}"),
-                )
-            },
-        )?;
-        let router = Router::start(settings, runtime, lost_refunds, Worker::spawn);
+        let (backlog, (_alive, dropped)) = (Arc::<Backlog>::default(), oneshot::channel());
+        let runtime = start_thread(outlive_store(dropped, backlog.clone())).map_err(|error| {
+            let message = format!("the Redis client cannot start its thread: {error}");
+            Error::new(ErrorKind::StoreBusy, message)
+        })?;
+        let router = Router::start(settings, runtime, backlog, Worker::spawn);
         router.runtime.spawn(topology::follow(router.clone()));
         Ok(Self { leases: Leases::start(router.clone()), router, _alive })
     }
@@ -88,8 +90,7 @@ impl Client {
         if !self.router.may_run_whole(call) {
             return Ok(Answers::default());
         }
-        let mut awaited = RefundIfUnread { client: self, call, answer: self.submit(call.clone()) };
-        (&mut awaited.answer).await.unwrap_or_else(|_| Err(stopped()))
+        unread::check(self.submit(call.clone()), call, &self.router).await
     }
 
     /// Queues a correction at once, which goes on if the future is dropped. During an outage the
@@ -98,17 +99,16 @@ impl Client {
         &self,
         call: Arc<Call>,
     ) -> impl Future<Output = Result<Answers, Error>> + use<> {
-        let answer = self.submit(call);
-        async { answer.await.unwrap_or_else(|_| Err(stopped())) }
+        unread::correction(self.submit(call), self.router.backlog.clone())
     }
 
     pub(super) fn submit_detached(&self, call: Arc<Call>) {
         self.router.submit_detached(call);
     }
 
-    fn submit(&self, call: Arc<Call>) -> oneshot::Receiver<Result<Answers, Error>> {
+    fn submit(&self, call: Arc<Call>) -> unread::Receiver {
         let (waiter, answer) = oneshot::channel();
-        self.router.submit(Job::new(call, Some(waiter), &self.router.lost_refunds));
+        self.router.submit(Job::new(call, Some(waiter), &self.router.backlog));
         answer
     }
 
@@ -131,24 +131,41 @@ impl Client {
         let verdict = self.router.runtime.spawn(verify::run(self.router.clone()));
         verdict.await.unwrap_or_else(|_| Err(stopped()))
     }
-}
 
-/// Refunds the charge in an answer that arrives just as its caller is dropped.
-struct RefundIfUnread<'a> {
-    client: &'a Client,
-    call: &'a Call,
-    answer: oneshot::Receiver<Result<Answers, Error>>,
-}
-
-impl Drop for RefundIfUnread<'_> {
-    fn drop(&mut self) {
-        self.answer.close();
-        if let Ok(Ok(unread)) = self.answer.try_recv() {
-            self.call
-                .undo(&unread)
-                .into_iter()
-                .for_each(|refund| self.client.submit_detached(refund));
+    pub(super) async fn flush(&self) -> Result<(), Error> {
+        let (backlog, failed_before) = (self.router.backlog.clone(), self.router.backlog.failed());
+        let waiting = self.router.runtime.spawn(async move {
+            let is_late = timeout_in_ticks(MAX_FLUSH, backlog.drained()).await.is_none();
+            if is_late { backlog.unconfirmed() } else { 0 }
+        });
+        let queued = waiting.await.map_err(|_| stopped())?;
+        let lost = self.router.backlog.failed() - failed_before;
+        if queued + lost == 0 {
+            return Ok(());
         }
+        let message = format!(
+            "{} refunds, settlements and bans are not applied: {queued} still wait for Redis, and \
+             {lost} are lost",
+            queued + lost,
+        );
+        Err(Error::new(ErrorKind::StoreUnavailable, message))
+    }
+}
+
+/// Blocks until Redis has what is queued, since the process may end right after this.
+impl Drop for Client {
+    fn drop(&mut self) {
+        let (backlog, (done, is_done)) = (self.router.backlog.clone(), mpsc::channel());
+        self.router.runtime.spawn(async move {
+            let _or_late = tokio::time::timeout(MAX_FLUSH, backlog.drained()).await;
+            backlog.write_off(format_args!(
+                "the store was dropped, and Redis did not confirm them within {MAX_FLUSH:?}; if the \
+                 process goes on, they are tried for {MAX_LINGER:?} more"
+            ));
+            done.send(())
+        });
+        // The task cannot run if a user's function has dropped the store on the client's own thread.
+        let _or_stuck = is_done.recv_timeout(2 * MAX_FLUSH);
     }
 }
 
@@ -170,13 +187,7 @@ fn start_thread(main: impl Future<Output = ()> + Send + 'static) -> io::Result<H
     handle.recv().map_err(io::Error::other)?
 }
 
-async fn outlive_store(store_dropped: oneshot::Receiver<()>, lost_refunds: Weak<LostRefunds>) {
+async fn outlive_store(store_dropped: oneshot::Receiver<()>, backlog: Arc<Backlog>) {
     let _never_sent = store_dropped.await;
-    for _ in 0..SHUTDOWN_GRACE.div_duration_f64(SHUTDOWN_POLL) as u32 {
-        tokio::time::sleep(SHUTDOWN_POLL).await;
-        // The router holds one reference, and each queued correction another.
-        if lost_refunds.strong_count() <= 1 {
-            break;
-        }
-    }
+    let _or_given_up = tokio::time::timeout(MAX_LINGER, backlog.drained()).await;
 }

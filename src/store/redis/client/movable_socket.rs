@@ -1,9 +1,10 @@
 //! A socket that any Tokio runtime can use. Tokio's own is served by the runtime that made it.
 
-use std::io;
+use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
 
 use redis::io::tcp::socket2::{SockRef, Socket};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -31,16 +32,29 @@ pub(super) struct MovableSocket {
     runtime: Id,
     /// `None` after a move has failed.
     stream: Option<Box<dyn Movable>>,
+    first_bytes: FirstBytes,
 }
 
+/// What the first read has brought.
+type FirstBytes = Arc<OnceLock<Vec<u8>>>;
+
 /// A second handle on a socket, to peek at it without going through a runtime.
-pub(super) struct Peeker(Socket);
+pub(super) struct Peeker(Socket, FirstBytes);
 
 impl Peeker {
     /// Whether the server has sent anything, or hung up.
     pub(super) fn is_readable(&self) -> bool {
         let peeked = self.0.peek(&mut [MaybeUninit::uninit()]);
         !peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    }
+
+    /// What a server said before it hung up, whether or not that has been read.
+    pub(super) fn last_words(&self) -> Vec<u8> {
+        self.1.get().cloned().unwrap_or_else(|| {
+            let mut unread = vec![0; 256];
+            let length = (&self.0).read(&mut unread).unwrap_or(0);
+            unread[..length].into()
+        })
     }
 }
 
@@ -50,8 +64,12 @@ impl MovableSocket {
         S: Movable + 'static,
         for<'s> SockRef<'s>: From<&'s S>,
     {
-        let peeker = Peeker(SockRef::from(&stream).try_clone()?);
-        Ok((Self { runtime: Handle::current().id(), stream: Some(Box::new(stream)) }, peeker))
+        let first_bytes = FirstBytes::default();
+        let peeker = Peeker(SockRef::from(&stream).try_clone()?, first_bytes.clone());
+        Ok((
+            Self { runtime: Handle::current().id(), stream: Some(Box::new(stream)), first_bytes },
+            peeker,
+        ))
     }
 
     fn on_current_runtime(&mut self) -> io::Result<Pin<&mut Box<dyn Movable>>> {
@@ -69,7 +87,9 @@ impl AsyncRead for MovableSocket {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.on_current_runtime()?.poll_read(cx, buffer)
+        ready!(self.on_current_runtime()?.poll_read(cx, buffer))?;
+        self.first_bytes.get_or_init(|| buffer.filled().into());
+        Poll::Ready(Ok(()))
     }
 }
 

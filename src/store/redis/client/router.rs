@@ -9,6 +9,7 @@ use redis::cluster_routing::Slot;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
+use super::backlog::Backlog;
 use super::batch::Grouping;
 use super::cluster::Shard;
 use super::connection::{Connection, Mode};
@@ -19,7 +20,6 @@ use crate::store::redis::script::Call;
 use crate::store::redis::settings::Settings;
 use crate::store::redis::url::Address;
 use crate::sync::lock;
-use crate::telemetry::LostRefunds;
 
 type StartWorker = fn(&Arc<Router>, &Arc<Server>);
 
@@ -27,7 +27,7 @@ pub(super) struct Router {
     pub(super) settings: Arc<Settings>,
     /// The runtime on the client's thread.
     pub(super) runtime: Handle,
-    pub(super) lost_refunds: Arc<LostRefunds>,
+    pub(super) backlog: Arc<Backlog>,
     routes: ArcSwap<Routes>,
     nodes: Mutex<HashMap<Address, Arc<Server>>>,
     refresh: Notify,
@@ -56,7 +56,7 @@ impl Router {
     pub(super) fn start(
         settings: Arc<Settings>,
         runtime: Handle,
-        lost_refunds: Arc<LostRefunds>,
+        backlog: Arc<Backlog>,
         start_worker: StartWorker,
     ) -> Arc<Self> {
         let default_server = Arc::new(Server::new(settings.target.addresses.clone()));
@@ -65,7 +65,7 @@ impl Router {
             is_cluster: settings.target.is_cluster.into(),
             settings,
             runtime,
-            lost_refunds,
+            backlog,
             nodes: Mutex::default(),
             refresh: Notify::new(),
             rejects_cross_slot: false.into(),
@@ -86,7 +86,7 @@ impl Router {
 
     /// Queues a correction that nobody waits for.
     pub(super) fn submit_detached(&self, call: Arc<Call>) {
-        self.submit(Job::new(call, None, &self.lost_refunds));
+        self.submit(Job::new(call, None, &self.backlog));
     }
 
     pub(super) fn is_down_for(&self, key: &str) -> bool {

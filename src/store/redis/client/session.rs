@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::{MaybeDone, maybe_done};
 
+use super::backlog::Work;
 use super::batch::{Batch, Grouping, RoundTrip};
 use super::connection::Connection;
 use super::delivery::Delivery;
@@ -43,6 +44,8 @@ struct InFlight {
     sent: Instant,
     sent_at_arrival: u64,
     was_first: bool,
+    /// A check whose caller has gone still needs its refund.
+    work: Option<Work>,
 }
 
 #[derive(Clone)]
@@ -108,6 +111,7 @@ impl Session {
                 self.ending = Some(Ending::Idle);
                 return;
             }
+            let work = Some(self.router.backlog.begin_work());
             let (mut jobs, sent_at_arrival) = self.server.take_batch();
             let grouping = self.router.grouping(&self.connection);
             let must_split = |job: &mut Job| {
@@ -128,6 +132,7 @@ impl Session {
                 sent: Instant::now(),
                 sent_at_arrival,
                 was_first,
+                work,
             });
         }
     }
@@ -182,6 +187,7 @@ impl Session {
     /// Fails the callers in flight. The session then ends when the last reply has come.
     pub(super) fn abandon(&mut self, cause: &Error) {
         self.jobs_in_flight().for_each(|job| job.release(cause));
+        self.in_flight.iter_mut().for_each(|sent| sent.work = None);
         self.ending = Some(Ending::Idle);
     }
 

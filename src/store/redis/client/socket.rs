@@ -1,12 +1,12 @@
 //! Opens the byte stream under a connection: TCP, TLS or a Unix socket.
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::future::select_ok;
 use redis::io::tcp::socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, lookup_host};
@@ -58,15 +58,33 @@ impl HandshakeInfo {
     }
 }
 
+/// One of the places that an address leads to.
+pub(super) enum Endpoint<'a> {
+    Tcp(SocketAddr),
+    Unix(&'a Path),
+}
+
+pub(super) async fn resolve(address: &Address) -> Result<Vec<Endpoint<'_>>, Error> {
+    match address {
+        Address::Tcp(host, port) => {
+            let found =
+                with_timeout(DNS_TIMEOUT, "looking up its name", lookup_host((&**host, *port)));
+            let found = found.await.map_err(|error| unavailable(address, error))?;
+            Ok(found.map(Endpoint::Tcp).collect())
+        }
+        Address::Unix(path) => Ok(vec![Endpoint::Unix(path)]),
+    }
+}
+
 #[cfg_attr(not(feature = "redis-tls"), expect(unused_variables))]
 pub(super) async fn open(
     settings: &Settings,
-    address: &Address,
+    (address, endpoint): (&Address, Endpoint<'_>),
     timeout: Duration,
 ) -> Result<Socket, Error> {
-    let stream = match address {
-        Address::Tcp(host, port) => tcp(host, *port, timeout).await,
-        Address::Unix(path) => unix(path, timeout).await,
+    let stream = match endpoint {
+        Endpoint::Tcp(peer) => tcp(peer, timeout).await,
+        Endpoint::Unix(path) => unix(path, timeout).await,
     };
     let (stream, peeker) = stream.map_err(|error| unavailable(address, error))?;
     #[cfg(feature = "redis-tls")]
@@ -88,14 +106,8 @@ async fn unix(_path: &Path, _timeout: Duration) -> io::Result<(MovableSocket, Pe
     Err(io::ErrorKind::Unsupported.into())
 }
 
-async fn tcp(host: &str, port: u16, timeout: Duration) -> io::Result<(MovableSocket, Peeker)> {
-    let addresses =
-        with_timeout(DNS_TIMEOUT, "looking up its name", lookup_host((host, port))).await?;
-    let attempts: Vec<_> = addresses.map(|address| Box::pin(TcpStream::connect(address))).collect();
-    if attempts.is_empty() {
-        return Err(io::Error::other("its name has no address"));
-    }
-    let (stream, _slower) = with_timeout(timeout, "connecting", select_ok(attempts)).await?;
+async fn tcp(peer: SocketAddr, timeout: Duration) -> io::Result<(MovableSocket, Peeker)> {
+    let stream = with_timeout(timeout, "connecting", TcpStream::connect(peer)).await?;
     stream.set_nodelay(true)?;
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
     MovableSocket::new(stream)

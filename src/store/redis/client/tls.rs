@@ -59,7 +59,10 @@ pub(super) async fn open(
                     handshake_info.explain(address, &unavailable(address, error))
                 }
                 Some(_) => set_up(address, wrong_port),
-                None => unavailable(address, wrong_port),
+                // A full server hangs up before the handshake, and so cannot say why.
+                None => {
+                    unavailable(address, wrong_port + ", and a server at `maxclients` hangs up so")
+                }
             })
         }
     }

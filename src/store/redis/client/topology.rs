@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashSet;
+use futures_util::future::ok;
 
 use super::cluster::{Shard, read_shards};
-use super::connection::Connection;
+use super::dial;
 use super::router::Router;
 
 const REFRESH_PAUSE: Duration = Duration::from_millis(200);
@@ -36,7 +37,7 @@ async fn ask_any_node(router: &Router, known: &[Shard]) -> Option<Vec<Shard>> {
     fastrand::shuffle(&mut addresses);
     addresses.sort_by_cached_key(|address| router.is_down(address));
     // If no node can be reached, their workers log that.
-    let connection = Connection::open_any(settings, &mut addresses, settings.background_timeout());
+    let connection = dial::any(settings, &mut addresses, settings.background_timeout(), ok);
     read_shards(&mut connection.await.ok()?)
         .await
         .inspect_err(|error| router.health.report(error))

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::batch;
 use super::connection::Connection;
 use super::failure::{SILENT, stopped, unavailable};
 use super::outage::Outage;
@@ -12,6 +11,7 @@ use super::server::Server;
 use super::session::{Ending, Session};
 use super::supervisor::Supervisor;
 use super::ticks::Ticks;
+use super::{batch, dial};
 use crate::Error;
 use crate::store::redis::script;
 use crate::store::redis::url::Address;
@@ -56,15 +56,15 @@ impl Worker {
         let settings = &self.router.settings;
         let timeout =
             if self.outage.is_some() { settings.background_timeout() } else { settings.timeout };
-        let connect = async {
-            let mut connection =
-                Connection::open_any(settings, &mut self.addresses, timeout).await?;
-            self.router.connected(&connection);
-            if let Some(key) = &self.probe_key {
+        let (router, probe_key) = (&self.router, &self.probe_key);
+        let probe = |mut connection: Connection| async move {
+            router.connected(&connection);
+            if let Some(key) = probe_key {
                 batch::probe(settings, &mut connection, key).await?;
             }
             Ok(connection)
         };
+        let connect = dial::any(settings, &mut self.addresses, timeout, probe);
         let keep_time = async {
             let mut ticks = Ticks::for_limit(settings.timeout);
             loop {

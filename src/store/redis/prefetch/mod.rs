@@ -12,12 +12,13 @@ mod ticket;
 mod upkeep;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex, Once};
 
 use self::demand::Demand;
 use self::stock::{CachedAnswer, Fetch};
 use self::stocks::{Shard, Stocks};
 use self::ticket::{Ticket, rest_of_slot};
+pub(super) use self::upkeep::Upkeep;
 use super::replica::Replica;
 use crate::quota::Nanos;
 use crate::store::fallback::LocalCheck;
@@ -38,6 +39,8 @@ pub(super) struct Prefetch {
     clock_offset: AtomicU64,
     stocks: Arc<Stocks>,
     upkeep: Once,
+    /// Locked while the upkeep works.
+    is_upkeep_stopped: Arc<Mutex<bool>>,
 }
 
 /// What the stock has for a check.
@@ -50,7 +53,14 @@ enum Lookup {
 impl Prefetch {
     pub(super) fn new(replica: Arc<Replica>, time: Nanos) -> Self {
         let (clock_offset, stocks) = (AtomicU64::new(0), Arc::new(Stocks::new()));
-        Self { replica, time, clock_offset, stocks, upkeep: Once::new() }
+        Self {
+            replica,
+            time,
+            clock_offset,
+            stocks,
+            upkeep: Once::new(),
+            is_upkeep_stopped: Arc::default(),
+        }
     }
 
     /// The period over which demand is measured. `None` if a window of `quota` is exact, and so

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{LEASED, Replica};
+use crate::Error;
 use crate::log::Stamp;
 use crate::store::fallback::LocalCheck;
 use crate::store::id::LocalId;
@@ -21,6 +22,13 @@ impl Replica {
     /// running.
     pub(super) fn submit_detached(&self, call: Arc<Call>) {
         self.client.get().inspect(|client| client.submit_detached(call));
+    }
+
+    pub(in crate::store::redis) async fn flush(&self) -> Result<(), Error> {
+        match self.client.get() {
+            Some(client) => client.flush().await,
+            None => Ok(()),
+        }
     }
 
     /// Ends an entry whose units were taken ahead. This replica now counts those that were `spent`

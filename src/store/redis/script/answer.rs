@@ -55,6 +55,13 @@ impl Answer {
         EvictionPolicy::named(self.text.as_deref().unwrap_or(""))
     }
 
+    /// Supplies the eviction policy, if the script was asked for it and could not read it.
+    pub(crate) fn fill_in_policy(&mut self, policy: &EvictionPolicy) {
+        if self.text.as_deref() == Some("") {
+            self.text = policy.name().map(Box::from);
+        }
+    }
+
     /// The answer for the next caller of a shared step, after one who was charged `cost`.
     pub(super) fn after(mut self, cost: u64) -> Self {
         self.tallies[..self.windows].iter_mut().for_each(|tally| tally.used += cost);

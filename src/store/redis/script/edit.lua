@@ -62,10 +62,10 @@ local function gather()
   for number = first, units > 0 and next_page - 1 or 0 do
     if number < gap_start or number >= gap_stop then decode(read(number), edge, times, costs) end
   end
-  -- SET would free the pages at once.
-  if expired + next_page - first > MOST_DROPPED then call('UNLINK', key) end
+  live_entries(times, costs, now - keep)
+  if expired + next_page - first > MOST_DROPPED then pages.clear(key) end
   open_key, is_long = nil, false
-  return live_entries(times, costs, now - keep)
+  return times, costs
 end
 
 function editor.shorten()
@@ -92,15 +92,6 @@ local function open_with_no_pages()
   slack, gap_start, gap_stop, format_1_pages = 0, 0, 0, 0
 end
 
--- Makes the log a long one.
-local function lengthen()
-  -- Scripts don't roll back, so a user who may not set a TTL must fail before the string goes.
-  call('PEXPIRE', key, ttl(now + keep))
-  call('UNLINK', key)
-  call('RPUSH', key, '')
-  open_with_no_pages()
-end
-
 -- Adds a page, which takes the head's place in the list.
 local function seal(page)
   local sum = units_from(page, page.start)
@@ -111,5 +102,28 @@ local function seal(page)
   call('RPUSH', key, ('\0'):rep(HEADER_BYTES + page.stop + STATE_BYTES))
   next_page = next_page + 1
   write(next_page - 1, page)
+end
+
+local function save_as_list(times, costs)
+  call('UNLINK', key)
+  call('RPUSH', key, '')
+  open_with_no_pages()
+  local from = 1
+  while #times - from >= PAGE_ENTRIES do
+    seal(encode(times, costs, from, from + PAGE_ENTRIES - 1, times[from]))
+    from = from + PAGE_ENTRIES
+  end
+  save(times, costs, from)
+end
+
+-- Stores a short log as a long one. No command turns a string into a list, so the string is removed
+-- first, and is put back if anything fails.
+local function lengthen(times, costs)
+  -- This changes nothing, but fails for a user who could not put it back.
+  call('SET', key, '', 'NX')
+  local ok, problem = pcall(save_as_list, times, costs)
+  if ok then return end
+  call('SET', key, newest.text, 'PX', ttl(now + keep))
+  error(problem, 0)
 end
 

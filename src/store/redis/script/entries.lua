@@ -1,5 +1,8 @@
 -- Entries as two tables, `times` and `costs`, for the changes that rewrite them.
 
+-- A log stays a string of any length while its hash slot migrates, and `spread` fails at 8,000.
+local MOST_SPREAD = 4096
+
 -- Appends the entries of `page` that come after `edge`.
 local function decode(page, edge, times, costs)
   local text, width, base, len = page.text, page.width, page.base, #times
@@ -47,8 +50,13 @@ local function encode(times, costs, from, to, base, now)
       fields[len] = total
     end
   end
-  local layout = (UINT[time_bytes] .. (UINT[total_bytes] or '')):rep(to - from + 1)
-  local text = ('\0'):rep(total_bytes) .. pack(layout, spread(fields))
+  local layout, pieces = UINT[time_bytes] .. (UINT[total_bytes] or ''), { ('\0'):rep(total_bytes) }
+  for at = 1, len, MOST_SPREAD do
+    local count = min(MOST_SPREAD, len - at + 1)
+    local entries = is_plain and count or count / 2
+    pieces[#pieces + 1] = pack(layout:rep(entries), spread(fields, at, at + count - 1))
+  end
+  local text = table.concat(pieces)
   return page_of(text, time_bytes + total_bytes, time_bytes, base)
 end
 

@@ -1,5 +1,7 @@
 use std::fmt;
 
+use redis::{FromRedisValue, Value};
+
 /// A server's `maxmemory-policy`, if it would tell.
 #[derive(Clone, Default)]
 pub(crate) struct EvictionPolicy(Option<String>);
@@ -10,10 +12,15 @@ impl EvictionPolicy {
     }
 
     /// From the reply to `INFO memory`.
-    pub(crate) fn from_info(info: &str) -> Self {
+    pub(crate) fn from_info(reply: Value) -> Self {
+        let info = String::from_redis_value(reply).unwrap_or_default();
         Self::named(
             info.lines().find_map(|line| line.strip_prefix("maxmemory_policy:")).unwrap_or(""),
         )
+    }
+
+    pub(super) fn name(&self) -> Option<&str> {
+        self.0.as_deref()
     }
 
     pub(crate) fn is_known(&self) -> bool {

@@ -91,7 +91,7 @@ function editor.migrate(last, details)
   units = count - costed + (total - plain_total) % WRAP
 
   local final = loose .. pack(TRAILER, skip, plain_stop, stop, plain_total)
-  -- Scripts don't roll back, so a user who may not set a TTL must fail before anything changes.
+  rehearse()
   call('PEXPIRE', open_key, ttl(now + keep))
   if full_pages > 0 then
     final = old_page(full_pages) .. final

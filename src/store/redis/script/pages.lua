@@ -24,6 +24,17 @@ local function place(number)
   return ('%d'):format(number - next_page - 1)
 end
 
+-- Scripts don't roll back. So before a list is changed in several commands, the later ones are tried
+-- in forms that change nothing. Once in a run is enough, since they fail only by being forbidden.
+local has_rehearsed
+local function rehearse()
+  if has_rehearsed then return end
+  call('PEXPIRE', open_key, '1', 'GT')
+  call('LTRIM', open_key, '0', '-1')
+  call('LSET', open_key, '-1', call('LINDEX', open_key, '-1'))
+  has_rehearsed = true
+end
+
 local function time_at(page, at)
   return page.base + unpack(UINT[page.time_bytes], page.text, at)
 end
@@ -169,6 +180,7 @@ end
 function pages.pack_rest()
   if expired > 0 then
     local dropped = min(expired, MOST_DROPPED)
+    rehearse()
     call('LTRIM', open_key, place(first - expired + dropped), '-1')
     expired, long.work = expired - dropped, long.work + dropped / 128
   end

@@ -9,6 +9,7 @@ function editor.record(cost, shares_slot, details, last)
   else
     local total_bytes = newest.width - newest.time_bytes
     local text = newest.text:sub(newest.start - total_bytes, newest.stop - 1)
+    rehearse()
     seal(page_of(text, newest.width, newest.time_bytes, newest.base))
     if is_counter or shorter_keep > 0 then slack = slack + PAGE_ENTRIES end
     sweep(details, last)
@@ -21,14 +22,10 @@ function editor.record(cost, shares_slot, details, last)
   if is_counter and not is_long then
     times, costs = merge(times, costs, sum_of(costs), details, last)
   end
-  local from = 1
-  if not is_long and #times > SHORT_LOG then
-    lengthen()
-    while #times - from >= PAGE_ENTRIES do
-      seal(encode(times, costs, from, from + PAGE_ENTRIES - 1, times[from]))
-      from = from + PAGE_ENTRIES
-    end
+  if not is_long and #times > SHORT_LOG and pages.can_remake(key) then
+    lengthen(times, costs)
+  else
+    save(times, costs, 1)
   end
-  save(times, costs, from)
 end
 

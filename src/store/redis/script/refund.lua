@@ -17,6 +17,7 @@ local function take(page, at, cost)
 end
 
 local function take_from_page(number, at, cost)
+  rehearse()
   local page = read(number)
   local left, taken = take(page, at, cost)
   slack = slack + (page.stop - at - #left) / page.width

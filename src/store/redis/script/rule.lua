@@ -154,7 +154,8 @@ local function apply(key, value, paged_until, kind, cost, details, last)
       else
         write('SETRANGE', key, offset_of(at), entry)
       end
-    elseif entry and not paged_until and held <= SHORT_LOG and held < args[details + 2] then
+    elseif entry and not paged_until and held < args[details + 2]
+      and (held <= SHORT_LOG or not (long or define_long()).pages().can_remake(key)) then
       value = value:sub(1, start - total_bytes - 1) .. value:sub(first - total_bytes, at - 1)
         .. entry .. free_space(width, held)
       write('SET', key, value, 'PX', ttl(now + keep))

@@ -25,7 +25,18 @@ use crate::quota::Nanos;
 /// assert_eq!(decision.retry_after(), Some(Duration::from_secs(60)));
 /// # Ok(()) }
 /// ```
+///
+/// A refusal is not an error, so `?` lets it through. The compiler warns of a decision that nobody
+/// looks at:
+///
+/// ```compile_fail
+/// #![deny(unused_must_use)]
+/// # async fn send(limiter: tower_sliding_window::Limiter) -> Result<(), tower_sliding_window::Error> {
+/// limiter.check("user-7").await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Eq)]
+#[must_use = "a refusal is not an error, so look at `is_allowed`; after `acquire`, which never refuses, write `let _ =`"]
 pub struct Decision {
     pub(crate) limit: u64,
     pub(crate) window: Nanos,
@@ -107,7 +118,6 @@ impl Decision {
 
     /// For stores: this decision for a key whose ban has `left` to run. Zero changes nothing.
     #[inline]
-    #[must_use]
     pub fn with_ban(self, left: Duration) -> Self {
         let left = left.as_nanos().try_into().unwrap_or(Nanos::MAX);
         if left == 0 {

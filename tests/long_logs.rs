@@ -47,7 +47,7 @@ const ROOMY: usize = 512 << 20;
 fn a_huge_log_grows_by_little_at_a_time_and_gives_all_back() {
     let (log, mut before) = (Log::under("1000000000/day", ROOMY), 0);
     for _ in 0..1_200_000 {
-        log.admit(1, millis(1));
+        let _ = log.admit(1, millis(1));
         let bytes = log.store.bytes_held();
         assert!(bytes - before <= 20_000 + before / 40, "from {before} to {bytes}");
         before = bytes;
@@ -64,7 +64,7 @@ fn a_log_that_outgrows_the_cap_still_counts_and_other_keys_are_served() {
     let log = Log::under("1000000000/day", CAP);
     let others = Limiter::with_store("others", quota("5/min"), log.store.clone());
     for call in 0..400_000 {
-        log.admit(1, millis(1));
+        let _ = log.admit(1, millis(1));
         assert!(log.store.bytes_held() <= CAP + CAP / 5);
         if call % 100 == 0 {
             assert!(others.check(call).now_or_never().unwrap().unwrap().is_allowed());
@@ -95,10 +95,10 @@ fn a_former_plan_keeps_what_it_needs_exact_and_the_rest_merged() {
     for (limit, most_bytes) in [(1_000, 250_000), (50_000, 800_000)] {
         let former = format!("{limit}/day");
         let log = Log::under(&former, ROOMY);
-        log.admit(1, millis(1));
+        let _ = log.admit(1, millis(1));
         log.limiter.set_quota(quota("1000/s"));
         for _ in 0..600_000 {
-            log.admit(1, millis(1));
+            let _ = log.admit(1, millis(1));
             assert!(log.store.bytes_held() < most_bytes, "{:?}", log.store);
         }
         log.limiter.set_quota(quota(&former));
@@ -137,7 +137,7 @@ fn a_page_that_gains_and_loses_its_costs_does_not_keep_doubling() {
         log.limiter.set_quota(quota("1000000/100ms"));
         (0..calls).for_each(|_| drop(log.admit(1, Duration::ZERO)));
         log.limiter.set_quota(quota("1000000/50ms @ 50ms"));
-        log.admit(1, Duration::ZERO);
+        let _ = log.admit(1, Duration::ZERO);
         assert_eq!(log.used(), calls + 1);
         log.clock.advance(millis(100));
     }

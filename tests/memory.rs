@@ -306,7 +306,7 @@ async fn after_the_clock_steps_back_waits_and_bans_are_by_the_clock() {
         Limiter::with_store("api", quota("1/60s"), MemoryStore::new().clock(clock.reader()));
     let slots = || Limiter::charge_all([limiter.ask("key").quota(quota("1 in flight"))]);
     clock.set(secs(100));
-    limiter.check("key").await.unwrap();
+    let _ = limiter.check("key").await.unwrap();
     let _held = slots().await.unwrap();
     clock.set(secs(90));
     assert_eq!(slots().await.unwrap().decision().retry_after(), Some(secs(1)));

@@ -35,7 +35,7 @@ async fn the_metrics_are_there_from_the_start_and_follow_each_event() {
     let early = named("early", "1/min", &MemoryStore::new());
     let scraper = Scraper(PrometheusBuilder::new().install_recorder().unwrap());
     all_are_described_and_zero_at_first(&scraper);
-    early.check_n("key", 0).await.unwrap();
+    let _ = early.check_n("key", 0).await.unwrap();
     assert!(scraper.0.render().contains(r#"bans_total{limiter="early"} 0"#));
     drop(early);
 
@@ -102,7 +102,7 @@ async fn decisions_and_memory(scraper: &Scraper) {
     let small = MemoryStore::new().max_bytes(1_000);
     let tiny = named("tiny", "99/min", &small);
     for key in 0..40 {
-        tiny.check(key).await.unwrap();
+        let _ = tiny.check(key).await.unwrap();
     }
     assert_eq!(
         scraper.lines("evicted"),
@@ -119,7 +119,7 @@ async fn unnamed_limiters(scraper: &Scraper) {
     statuses(&unnamed(), &["/a"]).await;
     let many: Vec<_> = (0..200).map(|_| Limiter::new(quota("1/s"))).collect();
     assert_eq!(many[199].name(), "default");
-    many[199].check(7).await.unwrap();
+    let _ = many[199].check(7).await.unwrap();
     let expected = [
         "units_charged_total{default /a} 1",
         "units_charged_total{default-2 /a} 1",
@@ -132,14 +132,14 @@ async fn unnamed_limiters(scraper: &Scraper) {
 
 async fn units(scraper: &Scraper) {
     let tokens = named("tokens", "9999/min", &MemoryStore::new());
-    tokens.check_n("key", 7).await.unwrap();
+    let _ = tokens.check_n("key", 7).await.unwrap();
     tokens.charge("key", 20).await.unwrap().refund().await.unwrap();
     for cost in [0, 60, 100, 350] {
         tokens.charge("key", 100).await.unwrap().settle(cost).await.unwrap();
     }
     // What is taken back because another store refuses was never admitted.
     let closed = named("closed", "0/min", &MemoryStore::new());
-    Limiter::charge_all([tokens.ask("key").cost(500), closed.ask("key")]).await.unwrap();
+    let _ = Limiter::charge_all([tokens.ask("key").cost(500), closed.ask("key")]).await.unwrap();
     let expected = [
         "decisions_total{tokens,allowed} 6",
         "units_charged_total{tokens} 427",
@@ -156,7 +156,7 @@ async fn bans(scraper: &Scraper) {
     statuses(&SlidingWindowLayer::new(logins.clone(), key::Global).max_wait(secs(1)), &["/"; 5])
         .await;
     for _ in 0..5 {
-        logins.check("key").await.unwrap();
+        let _ = logins.check("key").await.unwrap();
     }
     logins.ban("other", secs(60)).await.unwrap();
     assert_eq!(scraper.lines("bans_total"), ["bans_total{logins} 3"]);

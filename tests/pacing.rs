@@ -158,7 +158,7 @@ async fn a_newcomer_does_not_overtake_identical_requests_in_a_line_for_slots() {
     // With no identical request ahead, one that its window refuses leaves the slot's line to others.
     let (slot, window) = (one_slot().max_wait(secs(60)), Limiter::new(quota("1/30s")));
     let both = holding(&window, secs(60)).and(slot.clone());
-    window.check(key::Global).await.unwrap();
+    let _ = window.check(key::Global).await.unwrap();
     let start = Instant::now();
     let calls =
         [(&slot, 0), (&both, 1), (&slot, 2)].map(|(it, after)| timed_call(it, start, after));

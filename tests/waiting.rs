@@ -36,7 +36,7 @@ async fn waiters_are_served_in_order_without_a_stampede() {
 #[tokio::test(start_paused = true)]
 async fn cancelling_charges_nothing_and_frees_the_line() {
     let limiter = Limiter::new(quota("1/10s"));
-    limiter.acquire("key", 1).await.unwrap();
+    let _ = limiter.acquire("key", 1).await.unwrap();
     assert!(timeout(secs(5), limiter.acquire("key", 1)).await.is_err());
     sleep(secs(5)).await;
     assert_eq!(limiter.usage("key").await.unwrap().used(), 0);
@@ -58,7 +58,7 @@ async fn a_cost_that_can_never_fit_is_an_error() {
     assert_eq!(error.kind(), ErrorKind::NeverFits);
     assert_eq!(error.to_string(), "a cost of 11 can never fit in 10/min");
 
-    limiter.acquire("key", 10).await.unwrap();
+    let _ = limiter.acquire("key", 10).await.unwrap();
     let (waited, ()) = tokio::join!(limiter.acquire("key", 5), async {
         sleep(secs(1)).await;
         limiter.set_quota(quota("4/min"));
@@ -73,7 +73,7 @@ async fn room_that_comes_early_wakes_the_waiter() {
     let charge = limiter.charge("key", 1).await.unwrap();
     let wait_three_times = async {
         for second in 1..=3 {
-            limiter.acquire("key", 1).await.unwrap();
+            let _ = limiter.acquire("key", 1).await.unwrap();
             assert_eq!(start.elapsed(), secs(second));
         }
     };
@@ -118,7 +118,7 @@ async fn as_many_waiters_as_fit_share_a_round_trip() {
 #[tokio::test(start_paused = true)]
 async fn a_cheap_waiter_does_not_pass_a_costly_one() {
     let (limiter, start) = (named("upstream", "10/10s", &SlowStore::default()), Instant::now());
-    limiter.check_n("key", 8).await.unwrap();
+    let _ = limiter.check_n("key", 8).await.unwrap();
     let waiter = async |cost| limiter.acquire("key", cost).await.map(|_| start.elapsed().as_secs());
     assert_eq!(join_all([5, 1, 0].map(waiter)).await, [Ok(10), Ok(10), Ok(10)]);
 }
@@ -174,7 +174,7 @@ async fn a_request_whose_turn_is_too_late_is_refused_at_once_with_its_wait() {
 async fn the_turn_follows_the_entries_that_are_in_the_log_on_any_store() {
     for limiter in [Limiter::new(quota("3/10s")), named("far", "3/10s", &SlowStore::default())] {
         for _ in 0..3 {
-            limiter.check(key::Global).await.unwrap();
+            let _ = limiter.check(key::Global).await.unwrap();
             sleep(secs(3)).await;
         }
         sleep(millis(500)).await;
@@ -293,7 +293,7 @@ async fn only_acquire_outwaits_a_busy_store_and_no_other_failure() {
     for (kind, is_outwaited) in [(ErrorKind::StoreBusy, true), (ErrorKind::StoreUnavailable, false)]
     {
         let limiter = failing(kind);
-        limiter.acquire("key", 1).await.unwrap();
+        let _ = limiter.acquire("key", 1).await.unwrap();
         assert_eq!(limiter.acquire("key", 1).await.is_ok(), is_outwaited);
         assert_eq!(statuses(&holding(&failing(kind), secs(9)), &["/"; 2]).await, [200, 503]);
     }
@@ -343,7 +343,7 @@ async fn waiters_for_different_stores_do_not_keep_waking_each_other() {
 async fn waiting_starts_no_ban_but_a_refusal_does() {
     let (limiter, start) = (Limiter::new(quota("2/s, ban 1h")), Instant::now());
     for _ in 0..5 {
-        limiter.acquire("key", 1).await.unwrap();
+        let _ = limiter.acquire("key", 1).await.unwrap();
     }
     assert_eq!(start.elapsed(), secs(2));
     let layer = holding(&limiter, secs(1));

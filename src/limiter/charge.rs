@@ -5,8 +5,17 @@ use crate::{Decision, Error, Key};
 
 /// A decision on one limit or several, with the means to settle or refund it.
 ///
-/// Dropping it leaves its units charged, and frees its slots in flight.
+/// Dropping it leaves its units charged, and frees its slots in flight. The compiler warns of one
+/// that nobody looks at:
+///
+/// ```compile_fail
+/// #![deny(unused_must_use)]
+/// # async fn send(limiter: tower_sliding_window::Limiter) -> Result<(), tower_sliding_window::Error> {
+/// limiter.charge("user-7", 1).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
+#[must_use = "a refusal is not an error, so look at `decision()`; dropping this also frees its slots"]
 pub struct Charge(
     /// Boxed, so that moving a charge is cheap.
     pub(super) Box<Group<'static>>,

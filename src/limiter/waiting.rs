@@ -35,7 +35,7 @@ impl Limiter {
     /// let upstream = Limiter::new(Quota::new(1, Duration::from_millis(500)));
     /// let start = tokio::time::Instant::now();
     /// for _ in 0..5 {
-    ///     upstream.acquire("geocoder", 1).await?;
+    ///     let _ = upstream.acquire("geocoder", 1).await?;
     /// }
     /// assert_eq!(start.elapsed().as_secs(), 2);
     /// # Ok(()) }

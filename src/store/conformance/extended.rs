@@ -47,7 +47,7 @@ async fn settling_down(harness: &mut Harness) {
     let (expired, before_reset) =
         (charge_at(harness, &limiter, 3, 10).await, charge_at(harness, &limiter, 6, 10).await);
     limiter.reset(KEY).await.unwrap();
-    check_at(harness, &limiter, 6, 7).await;
+    let _ = check_at(harness, &limiter, 6, 7).await;
     expired.settle(1).await.unwrap();
     before_reset.settle(1).await.unwrap();
     assert_eq!(used(&limiter).await, 7, "an entry that is gone takes nothing from others");
@@ -102,7 +102,7 @@ async fn bans(harness: &mut Harness) {
 
 async fn bans_by_hand(harness: &mut Harness) {
     let limiter = harness.begin(quota("2/60s"));
-    check_at(harness, &limiter, 0, 1).await;
+    let _ = check_at(harness, &limiter, 0, 1).await;
     for length in [30, 10, 0] {
         limiter.ban(KEY, secs(length)).await.unwrap();
     }
@@ -150,7 +150,7 @@ async fn usage_has_reset_times(harness: &mut Harness) {
     let (limiter, plan) = (harness.begin(quota("1/s")), quota("5/10s, 20/60s, 30/hour @ 10m"));
     let ask = || limiter.ask(KEY).quota(plan);
     harness.set(secs(1));
-    Limiter::charge_all([ask().cost(2)]).await.unwrap();
+    let _ = Limiter::charge_all([ask().cost(2)]).await.unwrap();
     harness.set(secs(15));
     Limiter::charge_all([ask().estimate(1)]).await.unwrap().settle(20).await.unwrap();
     harness.set(secs(30));

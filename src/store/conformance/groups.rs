@@ -38,7 +38,7 @@ async fn one_log_twice(harness: &mut Harness) {
     let too_large = twice(6).await.unwrap().decision();
     assert_eq!((too_large.is_allowed(), too_large.retry_after()), (false, None));
 
-    check_at(harness, &limiter, 0, 2).await;
+    let _ = check_at(harness, &limiter, 0, 2).await;
     harness.set(secs(10));
     let charge = twice(3).await.unwrap();
     assert_eq!((charge.decision().remaining(), used(&limiter).await), (2, 8));

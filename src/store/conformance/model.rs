@@ -116,7 +116,7 @@ impl Run<'_> {
         match self.rng.u8(..8) {
             0..3 => {
                 let (mut room, _) = self.room(self.now);
-                self.check(0).await;
+                let _ = self.check(0).await;
                 for _ in 0..calls {
                     let cost = if self.rng.u8(..8) == 0 { self.rng.u64(1..=max_cost) } else { 1 };
                     room -= cost as i64;
@@ -263,7 +263,7 @@ impl Run<'_> {
         let most = if quota == self.limiter.quota() { estimate + 2 * max_cost } else { estimate };
         let cost = self.rng.u64(..=most);
         if cost > estimate {
-            self.check(0).await;
+            let _ = self.check(0).await;
             self.add(cost - estimate, None);
         } else if self.entries[index].kept_until > self.now {
             self.entries[index].cost = self.entries[index].cost.min(cost);

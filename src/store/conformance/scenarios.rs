@@ -117,8 +117,8 @@ async fn costs(harness: &mut Harness) {
     assert_eq!(used(&limiter).await, 5);
 
     let limiter = harness.begin(quota("10/60s"));
-    check_at(harness, &limiter, 0, 1).await;
-    check_at(harness, &limiter, 10, 7).await;
+    let _ = check_at(harness, &limiter, 0, 1).await;
+    let _ = check_at(harness, &limiter, 10, 7).await;
     let refusal = check_at(harness, &limiter, 20, 5).await;
     assert_eq!((refusal.remaining(), refusal.retry_after()), (2, Some(secs(50))));
     assert!(check_at(harness, &limiter, 20, 1).await.is_allowed());
@@ -138,7 +138,7 @@ async fn extreme_numbers(harness: &mut Harness) {
 
     // A log that never empties, until its running total is past what a double holds.
     let limiter = harness.begin(Quota::new(Quota::MAX_LIMIT, secs(2)));
-    check_at(harness, &limiter, 0, Quota::MAX_LIMIT / 2 - 1).await;
+    let _ = check_at(harness, &limiter, 0, Quota::MAX_LIMIT / 2 - 1).await;
     for second in 1..2_000 {
         let decision = check_at(harness, &limiter, second, Quota::MAX_LIMIT / 2 - 1).await;
         assert_eq!((decision.is_allowed(), decision.remaining()), (true, 2));
@@ -210,7 +210,7 @@ async fn refunds(harness: &mut Harness) {
     let limiter = harness.begin(quota("4/60s"));
     let first = charge_at(harness, &limiter, 0, 1).await;
     let second = charge_at(harness, &limiter, 10, 2).await;
-    charge_at(harness, &limiter, 20, 1).await;
+    let _ = charge_at(harness, &limiter, 20, 1).await;
     second.refund().await.unwrap();
     let refusal = check_at(harness, &limiter, 30, 4).await;
     assert_eq!((refusal.remaining(), refusal.retry_after()), (2, Some(secs(50))));

@@ -30,7 +30,7 @@ use tower_sliding_window::{
 use crate::accounts::{Account, FREE};
 use crate::upstream::{Chat, Upstream};
 
-const ORG_TOKENS: Quota = Quota::per_minute(50_000);
+const ORG_TOKENS: Quota = Quota::per_minute(50_000).and(Quota::per_day(10_000_000));
 
 /// All of the limiting, but for one line in `complete` that sets the meter.
 fn limits(store: &Arc<dyn Store>) -> SlidingWindowLayer {
@@ -90,9 +90,12 @@ async fn usage(
         ("streams", key, Quota::in_flight(4)),
     ] {
         let usage = Limiter::with_store(name, quota, store.clone()).usage(key).await;
-        let window = usage.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?.windows()[0];
-        let reset = window.reset_after().as_secs_f64();
+        let usage = usage.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
+        let (window, reset) = (usage.windows()[0], usage.windows()[0].reset_after().as_secs_f64());
         report[name] = json!({ "limit": window.limit(), "used": window.used(), "reset": reset });
+        if let Some(day) = usage.windows().get(1) {
+            report[name]["used_today"] = day.used().into();
+        }
     }
     Ok(Json(report))
 }
@@ -107,6 +110,19 @@ fn store() -> Result<Arc<dyn Store>, BoxError> {
     }
 }
 
+/// Ends on Ctrl-C, or on the SIGTERM that a deploy sends.
+async fn told_to_stop() {
+    #[cfg(unix)]
+    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())
+        .expect("a process may handle SIGTERM");
+    #[cfg(windows)]
+    let mut terminate = tokio::signal::windows::ctrl_close().expect("a process may handle closing");
+    tokio::select! {
+        _ = tokio::signal::ctrl_c() => {}
+        _ = terminate.recv() => {}
+    }
+}
+
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     tracing_subscriber::fmt::init();
@@ -116,16 +132,20 @@ async fn main() -> Result<(), BoxError> {
         .with_state(upstream.clone())
         .route_layer(limits(&store))
         .route_layer(middleware::map_request(read_chat));
+    let billing = upstream.clone();
     let app = Router::new()
         .route("/v1/chat/completions", completions)
         .route("/v1/usage", get(usage).with_state(store))
         .route_layer(middleware::map_request(accounts::authenticate))
-        .route("/upstream/bill", get(async move || Json(upstream.tokens_billed())));
+        .route("/upstream/bill", get(async move || Json(billing.tokens_billed())));
 
     let address = std::env::args().nth(1).unwrap_or("127.0.0.1:3000".into());
     let listener = tokio::net::TcpListener::bind(address).await?;
     let curl = format!("curl -H 'authorization: Bearer free-1' http://{}", listener.local_addr()?);
     let chat = r#"{"stream":true,"max_tokens":20,"messages":[{"role":"user","content":"Hello"}]}"#;
     println!("{curl}/v1/chat/completions -iN --json '{chat}'\n{curl}/v1/usage");
-    Ok(axum::serve(listener, app).await?)
+    // Open streams finish first. The store then goes with the app, and sends its last settlements.
+    axum::serve(listener, app).with_graceful_shutdown(told_to_stop()).await?;
+    println!("{} tokens billed", upstream.tokens_billed());
+    Ok(())
 }

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import urllib3
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -26,9 +27,17 @@ def wait_until(what, holds):
         time.sleep(0.02)
 
 
+def ask(url, client):
+    """The body of an admission from this loopback address, or else the status."""
+    with urllib3.PoolManager(source_address=(client, 0)) as pool:
+        response = pool.request("GET", url, retries=False, timeout=10)
+    return response.data.decode() if response.status == 200 else response.status
+
+
 def listens(port):
+    """`port` is on 127.0.0.1, or else is a pair of another loopback address and the port."""
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex(port if isinstance(port, tuple) else ("127.0.0.1", port)) == 0
 
 
 def output(*command, **options):

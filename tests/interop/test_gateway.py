@@ -1,5 +1,6 @@
 """OpenAI's client, over two processes of the `llm_gateway` example on one Redis."""
 
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -7,7 +8,7 @@ from itertools import islice
 import openai
 import pytest
 import urllib3
-from conftest import free_port, wait_until
+from conftest import ROOT, free_port, output, wait_until
 
 PROMPT = [{"role": "user", "content": "five words are in here"}]
 PROMPT_TOKENS, REPLY_TOKENS = 5, 150
@@ -86,3 +87,17 @@ def test_headers_follow_the_plan_and_what_can_never_fit_is_not_retried(gateway):
         gateway.client(1, "free-1", retries=5).create(model="mock", messages=PROMPT, max_tokens=20_000)
     assert refused.value.request.headers["x-stainless-retry-count"] == "0"
     assert gateway.used("free-1") == {"requests": 0, "tokens": 0, "org-tokens": 0, "streams": 0}
+
+
+def test_the_node_client_reads_the_refusal_and_does_not_retry_it(gateway):
+    script = f"""
+        import OpenAI from "openai";
+        let calls = 0;
+        const counting = (...request) => (calls++, fetch(...request));
+        const client = new OpenAI({{ baseURL: "http://{gateway.hosts[0]}/v1", apiKey: "free-1", fetch: counting }});
+        const chat = {{ model: "mock", messages: [], max_tokens: 20000 }};
+        const {{ message, type, code }} = await client.chat.completions.create(chat).catch(error => error);
+        console.log(JSON.stringify([message, type, code, calls]));"""
+    seen = json.loads(output("node", "--input-type=module", "-e", script, cwd=ROOT / "target/interop"))
+    message = "429 The request costs more than the quota allows, so it can never fit."
+    assert seen == [message, "rate_limit_error", "rate_limit_exceeded", 1]

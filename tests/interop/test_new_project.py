@@ -1,4 +1,4 @@
-"""A project outside the checkout runs the README's example."""
+"""A project outside the checkout runs the README's example, with its dependencies as they stand."""
 
 import os
 import re
@@ -20,20 +20,20 @@ def packaged(folder):
     output("cargo", "package", "--locked", "--allow-dirty", "--no-verify", "--target-dir", folder, cwd=ROOT)
     with tarfile.open(next(folder.glob("package/*.crate"))) as crate:
         crate.extractall(folder / "unpacked")
-    return f'{{ path = "{next((folder / "unpacked").iterdir())}" }}'
+    next((folder / "unpacked").iterdir()).rename(folder / "tower-sliding-window")
 
 
-def from_git(_):
-    return f'{{ git = "{ROOT.as_uri()}" }}'
+def cloned(folder):
+    output("git", "clone", "--quiet", ROOT, folder / "tower-sliding-window")
 
 
-@pytest.mark.parametrize("source", [packaged, from_git])
+@pytest.mark.parametrize("source", [packaged, cloned])
 def test_the_readmes_example_runs(source, start, tmp_path):
     project = tmp_path / "trial"
     (project / "src").mkdir(parents=True)
     (project / "src/main.rs").write_text(first_block("rust"))
-    ours = f"tower-sliding-window = {source(tmp_path)}"
-    dependencies = re.sub(r"tower-sliding-window = .*", ours, first_block("toml"))
+    source(tmp_path)
+    dependencies = first_block("toml")
     (project / "Cargo.toml").write_text(f'[package]\nname = "trial"\nedition = "2024"\n{dependencies}')
     output("cargo", "build", cwd=project, env=os.environ | {"CARGO_TARGET_DIR": str(TARGET)})
 

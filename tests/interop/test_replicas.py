@@ -3,18 +3,10 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import urllib3
-from conftest import free_port, output, wait_until
+from conftest import ask, free_port, output, wait_until
 
 LIMIT = 100
 SHARED, LOCAL = "Admitted by Redis.\n", "Admitted by this replica alone.\n"
-
-
-def ask(url, client):
-    """The body of an admission, or else the status."""
-    with urllib3.PoolManager(source_address=(client, 0)) as pool:
-        response = pool.request("GET", url, retries=False, timeout=10)
-    return response.data.decode() if response.status == 200 else response.status
 
 
 def test_replicas_share_the_limit_and_keep_answering_through_a_restart(example, start_redis):

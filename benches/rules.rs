@@ -93,7 +93,10 @@ fn main() {
         ("ends in `a%20b`", "/v1/projects/1/a%20b".to_owned()),
         ("ends in `./7`", "/v1/projects/1/./7".to_owned()),
         ("ends in 8 kB of `/.`", "/v1/projects/1/a%2Fb".to_owned() + &"/.".repeat(4_000)),
-        ("has 14 readings", "/v1/projects/1/a%2Fb/%61//b//b".to_owned() + &"/..".repeat(10)),
+        (
+            "has as many readings as it may",
+            "/v1/projects/1/a%2Fb/%61//b//b".to_owned() + &"/..".repeat(10),
+        ),
         ("has too many, and is 8 kB", tangle.to_owned() + &"/a".repeat(4_000)),
     ];
     for (name, path) in paths.iter().filter(|row| wanted(row.0)) {

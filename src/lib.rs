@@ -30,6 +30,7 @@
 //! | [limit LLM tokens](guide::llm) | [`SlidingWindowLayer::and`], [`Meter`], [`Quota::in_flight`] |
 //! | [pace outgoing calls](guide::outgoing) | [`SlidingWindowLayer::max_wait`], [`Limiter::acquire`] |
 //! | [run several replicas](guide::redis) | `RedisStore` |
+//! | [deploy](guide::deploys) | `RedisStore::flush` |
 //! | [take limits from a file](guide::rules) | `Rules` |
 //!
 //! # Three levels

@@ -43,7 +43,8 @@ impl MemoryStore {
     ///
     /// At the cap, the lightest keys move to counters that they share, which take up to a fifth
     /// more. Those keys, and new ones, may then be counted too high, but never too low. Heavy keys
-    /// stay exact for as long as they fit.
+    /// stay exact for as long as they fit. [Give the process](crate::guide::memory#sizing-it) 1.3 times
+    /// the cap.
     ///
     /// # Panics
     ///

@@ -20,8 +20,8 @@ const MAX_PARAMETERS: usize = 25;
 pub(crate) struct Pattern {
     method: Option<Method>,
     segments: Vec<Segment>,
-    /// The same, as they stand in a path that has been cleaned.
-    cleaned_segments: Vec<Segment>,
+    /// The same as they stand in a path that has been cleaned, if that differs.
+    cleaned_segments: Option<Vec<Segment>>,
     shape: String,
     text: String,
 }
@@ -43,8 +43,9 @@ impl Pattern {
         // Clients encode what is not ASCII.
         let path = utf8_percent_encode(path, CONTROLS).to_string();
         let segments = parse_path(&path)?;
-        let cleaned_segments: Vec<_> = segments.iter().map(Segment::respelled).collect();
-        let shape = cleaned_segments.iter().map(Segment::shape).collect();
+        let cleaned: Vec<_> = segments.iter().map(Segment::respelled).collect();
+        let shape = cleaned.iter().map(Segment::shape).collect();
+        let cleaned_segments = Some(cleaned).filter(|cleaned| *cleaned != segments);
         let text = method.as_ref().map_or(path.clone(), |method| format!("{method} {path}"));
         Ok(Self { method, segments, cleaned_segments, shape, text })
     }
@@ -85,7 +86,7 @@ impl Pattern {
     }
 
     pub(super) fn cleaned_segments(&self) -> &[Segment] {
-        &self.cleaned_segments
+        self.cleaned_segments.as_ref().unwrap_or(&self.segments)
     }
 
     pub(super) fn last_segment(&self) -> &Segment {
@@ -119,7 +120,7 @@ impl Pattern {
     /// A request that matches this pattern, and as few others as may be.
     #[cfg(feature = "serde")]
     pub(crate) fn example(&self) -> (Method, String) {
-        let path = self.cleaned_segments.iter().map(|segment| match segment {
+        let path = self.cleaned_segments().iter().map(|segment| match segment {
             Segment::Literal(text) => format!("/{text}"),
             Segment::Parameter { prefix, suffix, .. } => format!("/{prefix}~{suffix}"),
             Segment::Wildcard { prefix, .. } => format!("/{prefix}~/~"),

@@ -227,8 +227,10 @@ impl<V: Expiring> Table<V> {
 
 impl<V: Expiring> Drop for Table<V> {
     fn drop(&mut self) {
+        let before = self.bytes();
         for index in 0..self.shards.len() {
             self.track_size(&mut self.lock(index), |shard| *shard = Shard::new(0));
         }
+        self.slack.swept(before, 0);
     }
 }

@@ -389,6 +389,7 @@ fn a_host_is_one_key_in_all_its_spellings() {
             assert_eq!(header_key(name, &[host.as_bytes()]), Ok("example.com".into()), "{host}");
         }
         assert_eq!(header_key(name, &[b"[2001:DB8:0::01]:443"]), Ok("[2001:db8::1]".into()));
+        assert_eq!(header_key(name, &[b"a:80@b"]).unwrap_err().kind(), ErrorKind::InvalidKey);
         assert_eq!(header_key(name, &[b":80"]).unwrap_err().kind(), ErrorKind::MissingKey);
     }
     let outgoing = with_header(request("http://192.0.2.9/"), "host", "example.com").into_parts().0;

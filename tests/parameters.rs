@@ -125,6 +125,7 @@ async fn on_an_axum_route_an_id_with_a_slash_is_what_its_handler_gets() {
         (&app, "/repos/group%2Fa", 200),
         (&app, "/repos/group%2Fb", 200),
         (&app, "/repos/%67roup%2fa/issues", 429),
+        (&app, "/repos/group%2F%2F.%2Fx%2F..%2Fa%2F", 429),
         (&deep, "/repos/group%2Fb/file", 429),
         (&app, "/repos/group%2Fc/file", 200),
         (&app, "/repos/group%2Fd/file", 429),

@@ -197,6 +197,7 @@ async fn a_path_with_too_many_readings_is_refused_before_any_is_tried() {
     for real in [
         format!("/api/v4/projects/group%2Fproject/repository/files/src%2F{long}.rs/raw"),
         format!("/resize/300x200/https%3A%2F%2Fexample.com%2F{long}.png"),
+        format!("/compare/https%3A%2F%2Fa.example%2F{long}/https%3A%2F%2Fb.example%2Fx"),
         format!("/archive/2026/https://example.com//{long}/"),
         format!("//repos/a%2fb/issues/https%3A%2F%2Fexample.com%2F{}", &long[..100]),
     ] {
@@ -249,6 +250,10 @@ async fn another_routers_syntax_is_an_error_whose_two_spellings_both_work() {
         ("/login$", "/login", "/login", "/login$"),
         ("/api/.+", "/api/{*name}", "/api/a/b", "/api/.+"),
         ("/api/**", "/api/{*name}", "/api/a/b", "/api/**"),
+        ("/api/.*$", "/api/{*name}", "/api/a/b", "/api/.*$"),
+        ("/api/*/items", "/api/{name}/items", "/api/a/items", "/api/*/items"),
+        ("/files/*.pdf", "/files/{name}.pdf", "/files/a.pdf", "/files/*.pdf"),
+        ("/users/:id.json", "/users/{id}.json", "/users/7.json", "/users/:id.json"),
         ("/api/...", "/api/{*name}", "/api/a/b", "/api/..."),
         ("/api/{rest...}", "/api/{*rest}", "/api/a/b", "/api/{rest...}"),
         ("/api/{rest+}", "/api/{*rest}", "/api/a/b", "/api/{rest+}"),
@@ -276,7 +281,9 @@ async fn another_routers_syntax_is_an_error_whose_two_spellings_both_work() {
         assert!(error.to_string().contains(&format!("write `{right}`")), "{error}");
         assert_eq!(statuses(&only(right, "0/min"), &[path]).await, [429]);
     }
-    for real in ["/$metadata", "/c++", "/wiki/A_(b)", "/.well-known/a", "/@a", "/v1/a:cancel"] {
+    for real in
+        ["/$metadata", "/c++", "/wiki/A_(b)", "/.well-known/a", "/@a", "/v1/a:cancel", "/https://a"]
+    {
         assert_eq!(statuses(&only(real, "0/min"), &[real]).await, [429]);
     }
 }

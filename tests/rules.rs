@@ -167,6 +167,20 @@ async fn a_key_is_found_once_for_each_route_that_a_path_reaches_and_not_for_each
 }
 
 #[tokio::test]
+async fn a_reading_with_another_value_does_not_choose_a_paths_key() {
+    for key in ["'path:p'", "['route', 'path:p']"] {
+        let layer =
+            layer(&format!("name = 'a', routes = '/f/{{p}}/{{*r}}', key = {key}, quota = '1/min'"));
+        let paths = ["/f/acme/a", "/%66/acme/a", "/x/../f/acme/a", "/%66/decoy/..%2Facme%2Fa"];
+        assert_eq!(statuses(&layer, &paths).await, [200, 429, 429, 400], "{key}");
+    }
+    let by_path = key::from_fn(|request| Some(Key::from(request.uri.path())));
+    let rules = rules("name = 'a', routes = '/f/{*r}', key = 'own', quota = '1/min'");
+    let layer = SlidingWindowLayer::from_rules(&rules.with_key("own", by_path), MemoryStore::new());
+    assert_eq!(statuses(&layer.unwrap(), &["/f/a", "/%66/decoy/..%2Fa"]).await, [200, 429]);
+}
+
+#[tokio::test]
 async fn costs_and_exceptions_can_name_a_path_with_a_last_slash() {
     let logs = Logs::capture(tracing::Level::WARN);
     let layer = layer(&(api("9/min") + ", except = '/a/', cost = { '/b/' = 0, '/c/' = 10 }"));

@@ -4,7 +4,7 @@ use http::uri::PathAndQuery;
 use http::{Uri, request};
 
 use super::member::Member;
-use super::routes::{Route, Table, other_readings};
+use super::routes::{Route, SentUri, Table, other_readings};
 use crate::limiter::Group;
 use crate::{Error, ErrorKind, Key, Limiter};
 
@@ -87,9 +87,14 @@ impl Selector {
             paths.iter().map(|path| with_path(&request.uri, path)).collect::<Result<Vec<_>, _>>()
         });
         match uris {
-            Ok(uris) => uris.into_iter().try_for_each(|mut uri| {
-                with_uri(request, &mut uri, |request| self.ask_all(selection, request, true))
-            }),
+            Ok(uris) => {
+                request.extensions.insert(SentUri(request.uri.clone()));
+                let asked = uris.into_iter().try_for_each(|mut uri| {
+                    with_uri(request, &mut uri, |request| self.ask_all(selection, request, true))
+                });
+                request.extensions.remove::<SentUri>();
+                asked
+            }
             // A dry run refuses nothing, not even a path that it cannot clean.
             Err(error) => {
                 let enforced = selection.members.iter().position(|member| !member.dry_run);

@@ -195,4 +195,10 @@ async fn a_flush_that_fails_says_how_much_is_late_or_lost() {
     drop(charge.refund());
     let (lost, ()) = tokio::join!(store.flush(), async { server.signal("CONT") });
     assert!(lost.unwrap_err().to_string().contains("0 still wait for Redis, and 1 are lost"));
+
+    let charge = limiter("9/min", store.clone()).charge("key", 1).await.unwrap();
+    relay.lose_next_reply();
+    charge.refund().await.unwrap_err();
+    assert!(store.flush().await.unwrap_err().to_string().contains("1 are lost"));
+    store.flush().await.unwrap();
 }

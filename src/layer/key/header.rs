@@ -53,6 +53,15 @@ impl KeyExtractor for Header {
         let lines = request.headers.get_all(&self.name).iter();
         let lines = lines.map(|line| line.as_bytes().trim_ascii());
         if self.holds_host {
+            // Handlers differ in which side of it they take for the host.
+            if request
+                .headers
+                .get_all(&self.name)
+                .iter()
+                .any(|line| line.as_bytes().contains(&b'@'))
+            {
+                return Err(self.source.invalid("has an `@` in it"));
+            }
             let in_uri = host_in_uri(request).filter(|_| self.name == HOST);
             return Ok(self.source.only_value(lines.chain(in_uri).map(host))?.into());
         }
@@ -77,8 +86,7 @@ fn host(value: &[u8]) -> Vec<u8> {
     if let Some(address) = bracketed().and_then(|(address, _)| address.parse::<Ipv6Addr>().ok()) {
         return format!("[{address}]").into();
     }
-    let after_user = value.rsplit(|&byte| byte == b'@').next().unwrap_or_default();
-    let name = after_user.split(|&byte| byte == b':').next().unwrap_or_default();
+    let name = value.split(|&byte| byte == b':').next().unwrap_or_default();
     let dots = name.iter().rev().take_while(|&&byte| byte == b'.').count();
     name[..name.len() - dots].to_ascii_lowercase()
 }

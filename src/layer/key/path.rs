@@ -6,7 +6,7 @@ use http::request::Parts;
 use super::KeyExtractor;
 use super::value::Source;
 use crate::error::or_panic;
-use crate::layer::routes::{Pattern, Table, decode, has_own_parameter, other_readings};
+use crate::layer::routes::{Pattern, SentUri, Table, decode, has_own_parameter, other_readings};
 use crate::{Error, Key};
 
 /// A parameter in the path, decoded as axum's `Path` does: `/tenants/%61cme` is the tenant `acme`.
@@ -67,26 +67,38 @@ impl Path {
 
 impl KeyExtractor for Path {
     fn extract(&self, request: &Parts) -> Result<Key, Error> {
-        let path = request.uri.path();
+        // One reading alone could be a decoy, so the value comes from all of them.
+        let path = request.extensions.get().map_or(&request.uri, |SentUri(uri)| uri).path();
         let (as_sent, others) = (self.value_in(request, path), other_readings(path)?);
         let others: Vec<_> =
             others.iter().filter_map(|path| self.value_in(request, path)).collect();
         let values = as_sent.iter().chain(&others);
         // Readings may differ in where the value ends, but not in how it starts.
         let start = self.source.only_value(values.clone().filter_map(|it| segments(it).next()))?;
-        Ok(match &as_sent {
-            Some(id)
-                if is_url(id) || id.contains(&b'/') && has_own_parameter(request, &self.name) =>
-            {
-                id_key(id)
+        Ok(match as_sent.as_deref() {
+            Some(url) if is_url(url) => url.into(),
+            Some(id) if id.contains(&b'/') && has_own_parameter(request, &self.name) => {
+                id_key(&as_file_name(id))
             }
             _ => {
-                let shortest = values.min_by_key(|value| value.len()).map_or(start, |value| value);
-                // To a file server, `a%2F` and `a//` are `a`.
-                id_key(&segments(shortest).collect::<Vec<_>>().join(&b'/'))
+                let shortest = values.min_by_key(|value| value.len());
+                id_key(&as_file_name(shortest.map_or(start, |value| value)))
             }
         })
     }
+}
+
+/// To a file server, `a%2F`, `a%2F.` and `a%2Fb%2F..` are all `a`.
+fn as_file_name(value: &[u8]) -> Vec<u8> {
+    let mut kept = Vec::new();
+    for segment in segments(value) {
+        match segment {
+            b"." if !kept.is_empty() => {}
+            b".." if kept.len() > 1 => drop(kept.pop()),
+            name => kept.push(name),
+        }
+    }
+    kept.join(&b'/')
 }
 
 fn segments(value: &[u8]) -> impl Iterator<Item = &[u8]> {

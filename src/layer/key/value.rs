@@ -42,7 +42,7 @@ impl Source {
     }
 
     #[cold]
-    fn invalid(&self, flaw: &str) -> Error {
+    pub(super) fn invalid(&self, flaw: &str) -> Error {
         Error::new(ErrorKind::InvalidKey, format!("{} {flaw}", self.description))
     }
 }

@@ -12,7 +12,7 @@ fn axum_route(request: &Parts) -> Option<&str> {
     None
 }
 
-/// Whether the request has a handler of its own, so that no file server will read its path.
+/// Whether the request has a route of its own, which leaves no rest of the path to a file server.
 pub(crate) fn has_own_route(request: &Parts) -> bool {
     axum_route(request).is_some_and(|route| !route.contains("{*"))
 }

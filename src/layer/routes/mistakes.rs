@@ -15,23 +15,27 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'
 
 /// `texts` are a path's segments as they were written.
 pub(super) fn check(texts: &[&str], segments: &[Segment]) -> Result<(), String> {
-    let rewritten = |rewrite: fn(&str) -> String| -> String {
-        let each = texts.iter().zip(segments);
-        each.map(|(&text, it)| if is_foreign(text, it) { rewrite(text) } else { text.into() })
-            .fold(String::new(), |path, segment| path + "/" + &segment)
+    let rewritten = |rewrite: &dyn Fn(&str, bool) -> String| {
+        let mut path = String::new();
+        for (at, (&text, segment)) in texts.iter().zip(segments).enumerate() {
+            let is_last = at + 1 == texts.len();
+            path += "/";
+            path += &if is_foreign(text, segment) { rewrite(text, is_last) } else { text.into() };
+        }
+        path
     };
     if texts.iter().zip(segments).any(|(text, segment)| is_foreign(text, segment)) {
         return Err(format!(
             "write a parameter as `{{name}}` and a wildcard as `{{*name}}`, as in `{}`; to match the \
              text itself, write `{}`",
-            rewritten(in_our_syntax),
-            rewritten(as_plain_text),
+            rewritten(&in_our_syntax),
+            rewritten(&|text, _| as_plain_text(text)),
         ));
     }
     let cleaned = without_empty_and_dot_segments(texts);
     if cleaned != texts {
         return Err(format!(
-            "clients do not send `//`, `/.` or `/..`; write `/{}`, which also covers those that do",
+            "clients seldom send `//`, `/.` or `/..`; write `/{}`, which also covers those that do",
             cleaned.join("/")
         ));
     }
@@ -58,15 +62,21 @@ fn is_foreign(text: &str, segment: &Segment) -> bool {
 }
 
 /// A guess at what a foreign segment means.
-fn in_our_syntax(text: &str) -> String {
-    if let Some(start) = text.strip_suffix('$') {
-        return start.into();
+fn in_our_syntax(text: &str, is_last: bool) -> String {
+    let text = text.strip_suffix('$').unwrap_or(text);
+    if Segment::parse(text).is_ok_and(|segment| !is_foreign(text, &segment)) {
+        return text.into();
     }
-    let is_wildcard = ["*", "...", ".+", "+}", "{+"].iter().any(|sign| text.contains(sign));
+    let has_extension =
+        |&dot: &usize| dot + 1 < text.len() && text[dot + 1..].chars().all(char::is_alphanumeric);
+    let (text, extension) =
+        text.split_at(text.rfind('.').filter(has_extension).unwrap_or(text.len()));
+    let takes_all = ["*", "...", ".+", "+}", "{+"].iter().any(|sign| text.contains(sign));
+    let star = if takes_all && is_last && extension.is_empty() { "*" } else { "" };
     let is_named = text.starts_with([':', '*', '{', '<', '$']) || text.ends_with(']');
     let mut words = text.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
     let name = words.rfind(|word| word.starts_with(char::is_alphabetic)).filter(|_| is_named);
-    format!("{{{}{}}}", if is_wildcard { "*" } else { "" }, name.unwrap_or("name"))
+    format!("{{{star}{}}}{extension}", name.unwrap_or("name"))
 }
 
 fn as_plain_text(text: &str) -> String {
@@ -81,7 +91,12 @@ fn without_empty_and_dot_segments<'a>(texts: &[&'a str]) -> Vec<&'a str> {
     let mut kept = Vec::new();
     for (at, &text) in texts.iter().enumerate() {
         match &*respell(text) {
-            "" if at + 1 == texts.len() => kept.push(text),
+            // A last slash, or a URL within the path.
+            "" if at + 1 == texts.len()
+                || texts[..at].last().is_some_and(|it| it.ends_with(':')) =>
+            {
+                kept.push(text)
+            }
             "" | "." => {}
             ".." => drop(kept.pop()),
             _ => kept.push(text),

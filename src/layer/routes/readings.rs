@@ -7,6 +7,7 @@
 
 use std::borrow::Cow;
 
+use http::Uri;
 use percent_encoding::{percent_decode_str, percent_encode_byte};
 
 use crate::{Error, ErrorKind};
@@ -19,9 +20,9 @@ const MAX_PATH: usize = 16 << 10;
 const MAX_PREFIX: usize = 8;
 
 /// Each reading costs about what a plain path of its length does, so their number is bounded, and so
-/// is their length in all: a multiple of the path's own, and some more. Real paths have up to four.
+/// is their length in all: a multiple of the path's own, and some more. A path with two URLs in it has five.
 const MAX_READINGS: usize = 16;
-const MAX_GROWTH: usize = 4;
+const MAX_GROWTH: usize = 5;
 const SPARE_BYTES: usize = 1 << 10;
 
 /// Whether a cleaned segment has this byte as it is, and not in percent-encoding.
@@ -36,6 +37,10 @@ const IS_UNENCODED: [bool; 256] = {
     }
     table
 };
+
+/// A request's own URI, which is in its extensions while it is tried under another reading.
+#[derive(Clone)]
+pub(crate) struct SentUri(pub(crate) Uri);
 
 /// The readings of `path` that differ from it. Most paths have none.
 #[inline]
@@ -116,7 +121,7 @@ impl Readings<'_> {
         }
         if self.found.len() == MAX_READINGS || self.room < start.len() + end.len() {
             let message =
-                "the path can be read in too many ways; leave `//`, `/.` and `/..` out of it";
+                "the path can be read in too many ways; put fewer of `//`, `/.` and `%2F` in it";
             return Err(Error::new(ErrorKind::InvalidKey, message));
         }
         self.room -= start.len() + end.len();
@@ -137,15 +142,17 @@ impl Readings<'_> {
         let prefix_ends: Vec<_> = path.match_indices('/').take(MAX_PREFIX + 1).collect();
         // What a handler sees in a wildcard, and what a file server does.
         let (mut decoded, mut flat) = (String::new(), Flattened::default());
-        let mut read_from = path.len();
+        let (mut read_from, known) = (path.len(), self.found.len());
         for (prefix_end, _) in prefix_ends.into_iter().rev() {
             let part = decode_slashes(&path[prefix_end..read_from]);
             decoded.insert_str(0, &part);
             flat.prepend(&part);
-            self.add(&path[..prefix_end], &flat.path)?;
             self.add(&path[..prefix_end], &decoded)?;
+            self.add(&path[..prefix_end], &flat.path)?;
             read_from = prefix_end;
         }
+        // The cleanest goes first, because a limit takes its key from the first reading that it matches.
+        self.found[known..].reverse();
         Ok(())
     }
 }

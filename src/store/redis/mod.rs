@@ -104,7 +104,7 @@ impl RedisStore {
     }
 
     /// Waits until Redis has applied the refunds, settlements and bans that are queued, and has got
-    /// back any [prefetched](Self::prefetch) units. Calls that come later do not hold it up.
+    /// back any [prefetched](Self::prefetch) units. It ends even while more calls keep coming.
     ///
     /// Dropping the store does the same. Call this for a store that is never dropped, as in a
     /// `static`, or before a host freezes the process. [Deploys](crate::guide::deploys) has examples.
@@ -118,8 +118,8 @@ impl RedisStore {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::StoreUnavailable`] if some are lost, or are not confirmed within 3 s. The message
-    /// says how many. Those that are only late stay queued.
+    /// [`ErrorKind::StoreUnavailable`] if some are not confirmed within 3 s, or were lost since the
+    /// last flush. The message says how many. Those that are only late stay queued.
     pub async fn flush(&self) -> Result<(), Error> {
         self.prefetch.as_ref().inspect(|prefetch| prefetch.return_all());
         self.replica.flush().await

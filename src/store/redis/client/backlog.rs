@@ -69,9 +69,9 @@ impl Backlog {
         self.unconfirmed.load(SeqCst)
     }
 
-    /// How many corrections have ever failed.
-    pub(super) fn failed(&self) -> u64 {
-        self.failed.load(SeqCst)
+    /// How many corrections have failed since this was last asked.
+    pub(super) fn take_failed(&self) -> u64 {
+        self.failed.swap(0, SeqCst)
     }
 
     pub(super) fn report_lost(&self, cause: impl Display) {

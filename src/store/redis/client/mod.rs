@@ -133,13 +133,13 @@ impl Client {
     }
 
     pub(super) async fn flush(&self) -> Result<(), Error> {
-        let (backlog, failed_before) = (self.router.backlog.clone(), self.router.backlog.failed());
+        let backlog = self.router.backlog.clone();
         let waiting = self.router.runtime.spawn(async move {
             let is_late = timeout_in_ticks(MAX_FLUSH, backlog.drained()).await.is_none();
             if is_late { backlog.unconfirmed() } else { 0 }
         });
         let queued = waiting.await.map_err(|_| stopped())?;
-        let lost = self.router.backlog.failed() - failed_before;
+        let lost = self.router.backlog.take_failed();
         if queued + lost == 0 {
             return Ok(());
         }

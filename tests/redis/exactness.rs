@@ -212,18 +212,26 @@ async fn every_key_has_a_ttl_that_covers_its_window() {
 
 #[tokio::test]
 async fn a_busy_keys_ttl_covers_its_newest_entry_after_every_admission() {
-    let server = Server::start("").await;
-    // The first TTL has 1.1 s to spare, so this goes on for over twice that. Few of the admissions
-    // rewrite the log, which would set the TTL anyway.
-    let limiter = limiter("1000000/hour @ 1m", strict(&server.url()));
-    let (mut admin, start) = (server.admin(), std::time::Instant::now());
-    while start.elapsed() < Duration::from_millis(2_500) {
-        let before = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
-        assert!(limiter.check("key").await.unwrap().is_allowed());
-        let expiry: u64 = redis::cmd("PEXPIRETIME").arg(server.keys()).query(&mut admin).unwrap();
-        let needed = before + 3_660_000;
-        assert!(expiry > needed, "the key ends {} ms early", needed - expiry);
-    }
+    // Each kind of log has a renewal of its own.
+    let kinds = [("1000/hour", 1, 3_600), ("1000/hour", 2, 3_600), ("1000/hour @ 1m", 1, 3_660)];
+    join_all(kinds.map(async |(text, cost, seconds_kept)| {
+        let server = Server::start("").await;
+        let (limiter, mut admin) = (limiter(text, strict(&server.url())), server.admin());
+        // A rewrite of the log would set the TTL anyway, so a burst first makes room in it. The rest
+        // goes on for twice the 1.1 s that a TTL has to spare, which only Redis's own clock can tell.
+        for admitted in 0..45 {
+            if admitted >= 34 {
+                tokio::time::sleep(Duration::from_millis(250)).await;
+            }
+            let before = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+            assert!(limiter.check_n("key", cost).await.unwrap().is_allowed());
+            let expiry: u64 =
+                redis::cmd("PEXPIRETIME").arg(server.keys()).query(&mut admin).unwrap();
+            let needed = before + seconds_kept * 1_000;
+            assert!(expiry > needed, "{text}, cost {cost}: it ends {} ms early", needed - expiry);
+        }
+    }))
+    .await;
 }
 
 #[tokio::test]

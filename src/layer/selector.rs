@@ -4,7 +4,7 @@ use http::uri::PathAndQuery;
 use http::{Uri, request};
 
 use super::member::Member;
-use super::routes::{Route, SentUri, Table, other_readings};
+use super::routes::{Route, Sent, Table, other_readings};
 use crate::limiter::Group;
 use crate::{Error, ErrorKind, Key, Limiter};
 
@@ -67,9 +67,8 @@ impl Selector {
     ) -> Result<(), Failure> {
         let mut selection =
             Selection { members, group, keyless: Vec::new(), keys_by_route: Vec::new() };
-        self.ask_all(&mut selection, request, false)?;
         match other_readings(request.uri.path()) {
-            Ok(readings) if readings.is_empty() => {}
+            Ok(readings) if readings.is_empty() => self.ask_all(&mut selection, request, false)?,
             readings => self.ask_readings(&mut selection, request, readings)?,
         }
         group.sort_by_member();
@@ -83,24 +82,24 @@ impl Selector {
         request: &mut request::Parts,
         readings: Result<Vec<String>, Error>,
     ) -> Result<(), Failure> {
-        let uris = readings.and_then(|paths| {
-            paths.iter().map(|path| with_path(&request.uri, path)).collect::<Result<Vec<_>, _>>()
+        let uris = readings.and_then(|readings| {
+            let uris: Result<Vec<_>, _> =
+                readings.iter().map(|path| with_path(&request.uri, path)).collect();
+            request.extensions.insert(Sent { uri: request.uri.clone(), readings });
+            uris
         });
-        match uris {
-            Ok(uris) => {
-                request.extensions.insert(SentUri(request.uri.clone()));
-                let asked = uris.into_iter().try_for_each(|mut uri| {
-                    with_uri(request, &mut uri, |request| self.ask_all(selection, request, true))
-                });
-                request.extensions.remove::<SentUri>();
-                asked
-            }
+        let asked = self.ask_all(selection, request, false).and_then(|()| match uris {
+            Ok(uris) => uris.into_iter().try_for_each(|mut uri| {
+                with_uri(request, &mut uri, |request| self.ask_all(selection, request, true))
+            }),
             // A dry run refuses nothing, not even a path that it cannot clean.
             Err(error) => {
                 let enforced = selection.members.iter().position(|member| !member.dry_run);
                 enforced.map_or(Ok(()), |member_index| Err((member_index, error)))
             }
-        }
+        });
+        request.extensions.remove::<Sent>();
+        asked
     }
 
     /// Adds the limits that match the request's current URI, which may be one of its readings.

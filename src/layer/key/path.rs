@@ -6,7 +6,7 @@ use http::request::Parts;
 use super::KeyExtractor;
 use super::value::Source;
 use crate::error::or_panic;
-use crate::layer::routes::{Pattern, SentUri, Table, decode, has_own_parameter, other_readings};
+use crate::layer::routes::{Pattern, Sent, Table, decode, has_own_parameter, other_readings};
 use crate::{Error, Key};
 
 /// A parameter in the path, decoded as axum's `Path` does: `/tenants/%61cme` is the tenant `acme`.
@@ -68,10 +68,13 @@ impl Path {
 impl KeyExtractor for Path {
     fn extract(&self, request: &Parts) -> Result<Key, Error> {
         // One reading alone could be a decoy, so the value comes from all of them.
-        let path = request.extensions.get().map_or(&request.uri, |SentUri(uri)| uri).path();
-        let (as_sent, others) = (self.value_in(request, path), other_readings(path)?);
+        let (path, readings) = match request.extensions.get() {
+            Some(Sent { uri, readings }) => (uri.path(), readings),
+            None => (request.uri.path(), &other_readings(request.uri.path())?),
+        };
+        let as_sent = self.value_in(request, path);
         let others: Vec<_> =
-            others.iter().filter_map(|path| self.value_in(request, path)).collect();
+            readings.iter().filter_map(|path| self.value_in(request, path)).collect();
         let values = as_sent.iter().chain(&others);
         // Readings may differ in where the value ends, but not in how it starts.
         let start = self.source.only_value(values.clone().filter_map(|it| segments(it).next()))?;

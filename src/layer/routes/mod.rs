@@ -11,5 +11,5 @@ mod table;
 
 pub(super) use self::matched::has_own_parameter;
 pub(super) use self::pattern::Pattern;
-pub(super) use self::readings::{SentUri, decode, other_readings};
+pub(super) use self::readings::{Sent, decode, other_readings};
 pub(super) use self::table::{Route, Table};

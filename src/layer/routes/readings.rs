@@ -38,9 +38,12 @@ const IS_UNENCODED: [bool; 256] = {
     table
 };
 
-/// A request's own URI, which is in its extensions while it is tried under another reading.
+/// A request's own URI and its other readings. They are in its extensions while it is tried under each.
 #[derive(Clone)]
-pub(crate) struct SentUri(pub(crate) Uri);
+pub(crate) struct Sent {
+    pub(crate) uri: Uri,
+    pub(crate) readings: Vec<String>,
+}
 
 /// The readings of `path` that differ from it. Most paths have none.
 #[inline]

@@ -123,8 +123,9 @@ impl Member {
     /// says nothing of how many may be opened in a minute.
     #[inline(always)]
     fn is_replaced_by(&self, route: Option<&Limiter>, plan_quota: Option<&Quota>) -> bool {
-        let own = || plan_quota.map_or_else(|| self.limiter.is_in_flight(), Quota::is_in_flight);
-        route.is_some_and(|route| self.routes_only || route.is_in_flight() == own())
+        let is_in_flight = |limiter: &Limiter| limiter.quota().is_in_flight();
+        let own = || plan_quota.map_or_else(|| is_in_flight(&self.limiter), Quota::is_in_flight);
+        route.is_some_and(|route| self.routes_only || is_in_flight(route) == own())
     }
 
     /// The quota and the cost that the hooks give a request, unless they skip it.

@@ -202,12 +202,6 @@ impl Limiter {
         self.0.changed_quota.get().map_or(self.0.initial_quota, |quota| **quota.load())
     }
 
-    #[inline]
-    pub(crate) fn is_in_flight(&self) -> bool {
-        let initial = || self.0.initial_quota.is_in_flight();
-        self.0.changed_quota.get().map_or_else(initial, |quota| quota.load().is_in_flight())
-    }
-
     /// Changes the quota for every clone in this process. Keys keep their history.
     ///
     /// A longer window counts what a key's log still holds at its next check, and keeps that

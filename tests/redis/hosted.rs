@@ -51,6 +51,14 @@ async fn an_endpoint_that_hides_its_shards_gets_one_slot_a_run() {
     assert_eq!((store.verify().await, node.stat("errorstat_CROSSSLOT:count=")), (Ok(()), 0));
 }
 
+async fn assert_one_key_a_run(store: RedisStore, server: &Server) {
+    store.verify().await.unwrap();
+    limiter("1/s", store.clone()).usage("loads the script").await.unwrap();
+    server.run("CONFIG RESETSTAT");
+    assert_exact(store).await;
+    assert_eq!(server.stat("cmdstat_evalsha:calls="), 900);
+}
+
 #[tokio::test]
 async fn without_resp3_it_works_with_one_key_a_run_as_a_proxy_needs() {
     let server = Server::start("").await;
@@ -62,11 +70,7 @@ async fn without_resp3_it_works_with_one_key_a_run_as_a_proxy_needs() {
         let relay = Relay::before(server.port);
         relay.reject("HELLO", error);
         let store = strict(&relay.url);
-        store.verify().await.unwrap();
-        limiter("1/s", store.clone()).usage("loads the script").await.unwrap();
-        server.run("CONFIG RESETSTAT");
-        assert_exact(store).await;
-        assert_eq!(server.stat("cmdstat_evalsha:calls="), 900);
+        assert_one_key_a_run(store, &server).await;
     }
 }
 
@@ -87,11 +91,7 @@ async fn envoy_gets_one_key_a_run_in_both_its_forms() {
             vec![b"EVAL".into(), script.into(), b"0".into(), command[0].clone()]
         });
         let store = default_store(&relay.url).timeout(secs(20));
-        store.verify().await.unwrap();
-        limiter("1/s", store.clone()).usage("loads the script").await.unwrap();
-        server.run("CONFIG RESETSTAT");
-        assert_exact(store).await;
-        assert_eq!(server.stat("cmdstat_evalsha:calls="), 900);
+        assert_one_key_a_run(store, &server).await;
     }
 }
 

@@ -50,22 +50,17 @@ impl Header {
 
 impl KeyExtractor for Header {
     fn extract(&self, request: &Parts) -> Result<Key, Error> {
-        let lines = request.headers.get_all(&self.name).iter();
-        let lines = lines.map(|line| line.as_bytes().trim_ascii());
+        let lines =
+            || request.headers.get_all(&self.name).iter().map(|it| it.as_bytes().trim_ascii());
         if self.holds_host {
             // Handlers differ in which side of it they take for the host.
-            if request
-                .headers
-                .get_all(&self.name)
-                .iter()
-                .any(|line| line.as_bytes().contains(&b'@'))
-            {
+            if lines().any(|line| line.contains(&b'@')) {
                 return Err(self.source.invalid("has an `@` in it"));
             }
             let in_uri = host_in_uri(request).filter(|_| self.name == HOST);
-            return Ok(self.source.only_value(lines.chain(in_uri).map(host))?.into());
+            return Ok(self.source.only_value(lines().chain(in_uri).map(host))?.into());
         }
-        let value = self.source.only_value(lines)?;
+        let value = self.source.only_value(lines())?;
         if self.name == AUTHORIZATION || self.name == PROXY_AUTHORIZATION {
             return Ok(credentials(value));
         }
